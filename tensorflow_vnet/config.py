@@ -22,7 +22,14 @@ NETWORK = ("downscale_blocks", "upscale_blocks", "convolution_size", "base_width
 PREPROCESSING = ("input_shape", "fit", "ct_window", "mirror", "correct_ct", "case_rules")
 # What it stores as well with --fit patch, which has a network of its own.
 LIGHT_NETWORK = ("widths", "strides", "kernels")
-_PLANNED_PREPROCESSING = ("spacing", "normalization", "ct_statistics", "largest_component")
+_PLANNED_PREPROCESSING = (
+    "flat",
+    "image_side",
+    "spacing",
+    "normalization",
+    "ct_statistics",
+    "largest_component",
+)
 PATCH_PREPROCESSING = (*_PLANNED_PREPROCESSING, "twins")
 # What a plan chooses, where no flag does.
 PLAN = (
@@ -48,10 +55,11 @@ INDEX = "dataset.json"
 PROBABILITIES = ".probabilities"  # ends the name of the folder with a scan's probability maps
 ORGANS = "segmentations"  # TotalSegmentator's folder of a case's masks
 THICK = 3  # slices are thick if they lie this many times as far apart as the voxels within them
+FLAT_AXIS = 2  # along which a flat plan has its slices
 # The settings that say where a run's cases are, and which of them it held out.
 PLACES = (
     *("data", "dataset", "images", "masks", "skip_bad_files", "mask_geometry", "group_by"),
-    *("assume_aligned", "mask_name"),
+    *("assume_aligned", "mask_name", "missing_masks"),
 )
 SPLIT = ("train_split", "shuffle_split", "split_seed", "fold")
 
@@ -254,6 +262,9 @@ class Config:
     mask_geometry: str = setting(
         "own", "where a mask lies: where its own header says, or voxel for voxel on its scan",
         "data", choices=("own", "scan"))
+    missing_masks: str = setting(
+        "skip", "what a scan without a mask is: left out, or all background", "data",
+        choices=("skip", "background"))
     ensemble: tuple[Path, ...] = setting(
         (), "more networks to average with --checkpoint's; repeating --checkpoint does the same",
         "ensemble")
@@ -266,8 +277,8 @@ class Config:
     probabilities: bool = setting(
         False, "also write each label's probabilities on the scan's grid", "masks")
     surface_tolerance: float = setting(
-        2.0, "distance in mm within which two surfaces agree, for the surface Dice", "scores",
-        metavar="MM", low=0)
+        2.0, "distance within which two surfaces agree for the surface Dice, in mm or an image's "
+        "pixels", "scores", metavar="MM", low=0)
     bfloat16: bool | None = setting(
         None, "compute in bfloat16 (default: with --fit patch, on a CPU that has it)", "speed")
 
@@ -276,9 +287,15 @@ class Config:
         1.0, "factor on the planned number of steps", "schedule", trains=True, low=1e-4, high=1000)
     epoch_steps: int | None = setting(
         None, "number of steps in an epoch of patches", "schedule", trains=True, low=1)
+    flat: bool = setting(
+        False, "train a 2-D network, which sees one slice at a time; a plan turns it on for images",
+        "plan", trains=True)
+    image_side: int = setting(
+        0, "resize every image to the area of a square of this side, instead of by --spacing; 0 "
+        "does not", "plan", metavar="PIXELS", trains=True, low=0, high=16384)
     spacing: tuple[float, ...] = setting(
-        (), "size in mm of the voxels that scans are resampled to: x, y, z", "plan", metavar="MM",
-        trains=True, low=1e-6)
+        (), "size of the voxels that scans are resampled to, in mm or an image's pixels: x, y, z",
+        "plan", metavar="MM", trains=True, low=1e-6)
     normalization: tuple[str, ...] = setting(
         (), "normalisation of each channel: by --ct-window and --ct-statistics, the same followed "
         "by asinh, or a z-score over the scan or over its voxels that are not 0", "plan",
@@ -342,13 +359,23 @@ class Config:
 
     @property
     def slice_axis(self) -> int | None:
-        """The axis along which the planned voxels are far longer than along the others, if any."""
+        """The axis along which the plan's slices are flat or thick, if any."""
+        if self.flat:
+            return FLAT_AXIS
         if not self.spacing:
             return None
         second_longest = sorted(self.spacing)[1]  # there are three axes
         if max(self.spacing) <= THICK * second_longest:
             return None
         return self.spacing.index(max(self.spacing))
+
+    @property
+    def spans_slices(self) -> bool:
+        """Whether any stride, any kernel or a given patch reaches over several slices along z."""
+        sizes = [int(digits[FLAT_AXIS]) for digits in (*self.strides, *self.kernels)]
+        if "input_shape" in self.origins:
+            sizes.append(self.input_shape[FLAT_AXIS])
+        return any(size > 1 for size in sizes)
 
     @property
     def flipped_axes(self) -> list[int]:
@@ -381,6 +408,10 @@ class Config:
             problems.append(
                 f"--input-shape {shape} cannot be {reduced}. The nearest that can is {nearest}"
             )
+        if self.flat and self.spans_slices:
+            problems.append("--flat needs a 1 along z in --input-shape, --strides and --kernels")
+        if self.image_side and not self.flat:
+            problems.append("--image-side is for a flat plan")
         raise_problems(problems + self._find_level_problems())
 
     def _round_input_shape(self) -> list[int]:

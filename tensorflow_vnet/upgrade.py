@@ -47,6 +47,7 @@ def upgrade_manifest(stored: dict[str, Any], version: int) -> dict[str, Any]:
     if "settings" in stored:
         upgraded["settings"] = {"dicom_rules": "basic"} | stored["settings"]
         upgraded["settings"].setdefault("structure_rules", "basic")
+        upgraded["settings"].setdefault("flat", False)
         if version == 1:
             upgraded["settings"] |= _LITERAL_READING | _FIRST_PLAN
     return upgraded

@@ -26,7 +26,7 @@ _VOLUME_TOLERANCE = 1e-3  # relative; formats store a spacing with different pre
 
 class _ScoredRun(NamedTuple):
     table: CaseTable
-    tolerance_mm: float | None  # of the surface Dice
+    tolerance: float | None  # of the surface Dice
     are_scribbles: bool
 
 
@@ -58,7 +58,7 @@ def _read_scores(name: str, run: Run) -> _ScoredRun:
     if not table.patients:
         table = table._replace(patients=_guess_patients(run, table.names))
     surface_scores = summary.read_part(VNetSummary).surfaces
-    tolerance = surface_scores.tolerance_mm if surface_scores else None
+    tolerance = surface_scores.tolerance if surface_scores else None
     return _ScoredRun(table, tolerance, has_scribbles(summary))
 
 
@@ -109,10 +109,12 @@ def _subtract(run: _ScoredRun, baseline: _ScoredRun) -> dict[str, Difference]:
     """Return each score of the run minus the baseline's, or raise if they cannot be paired."""
     if run.are_scribbles != baseline.are_scribbles:
         raise UsageError("only one of them was scored on scribbles.")
+    if run.table.meter.in_pixels != baseline.table.meter.in_pixels:
+        raise UsageError("only one of them was scored on scans that have a spacing.")
     table, baseline_table = _select_shared(run.table, baseline.table)
     _require_same_truth(table, baseline_table)
     _drop_unpaired(table.meter, baseline_table.meter)
-    if run.tolerance_mm != baseline.tolerance_mm:
+    if run.tolerance != baseline.tolerance:
         table.meter.surfaces[..., surfaces.SURFACE_DICE] = np.nan
     # If only one of the runs was told who the patients are, it has fewer of them.
     patients = min(

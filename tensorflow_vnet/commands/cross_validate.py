@@ -93,7 +93,7 @@ def _pool_cases(config: Config, runs: list[Path], folds: list[Summary]) -> CaseT
         case_table.read(run, fold.examples, labels) for run, fold in zip(runs, folds, strict=True)
     ]
     # Start with no cases. Each of the arrays has a row for each case.
-    pooled = SegmentationMetrics(0, labels)
+    pooled = SegmentationMetrics(0, labels, in_pixels=tables[0].meter.in_pixels)
     pooled.table = np.concatenate([table.meter.table for table in tables])
     pooled.surfaces = np.concatenate([table.meter.surfaces for table in tables])
     pooled.lesions = np.concatenate([table.meter.lesions for table in tables])
@@ -175,7 +175,7 @@ def _write_pooled_result(config: Config, group: ProcessGroup, runs: list[Path]) 
     are_scribbles = has_scribbles(folds[0])
     table = _pool_cases(config, runs, folds)
     result = summarise(
-        table, surface_scores.tolerance_mm, config.expected, are_scribbles=are_scribbles
+        table, surface_scores.tolerance, config.expected, are_scribbles=are_scribbles
     )
     summary = _summarise_folds(config, group, folds, result)
     score = "mean_scribble_dice" if are_scribbles else "mean_dice"

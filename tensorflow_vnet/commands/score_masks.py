@@ -45,6 +45,7 @@ class _CaseScores(NamedTuple):
     lesions: NDArray[np.float64]
     repairs: Counter[str]  # what had to be mended to read the two masks
     has_prediction: bool
+    has_spacing: bool
 
 
 def _find_predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
@@ -106,10 +107,17 @@ def _score_case(
             has_prediction = False
     return _CaseScores(
         scores.count_overlaps(prediction, truth),
-        surfaces.score_labels(prediction, truth, scan.spacing, config.surface_tolerance),
+        surfaces.score_labels(
+            prediction,
+            truth,
+            scan.spacing,
+            config.surface_tolerance,
+            in_pixels=not scan.has_spacing,
+        ),
         lesions.count(prediction, truth),
         repairs,
         has_prediction,
+        scan.has_spacing,
     )
 
 
@@ -131,7 +139,10 @@ def _score_cases(
 
 
 def _fill_meter(task: Task, all_scores: list[_CaseScores]) -> SegmentationMetrics:
-    meter = SegmentationMetrics(len(all_scores), task.labels.names)
+    have_spacing = {case_scores.has_spacing for case_scores in all_scores}
+    if len(have_spacing) > 1:
+        raise UsageError("only some scans state a spacing. Score those apart from the others.")
+    meter = SegmentationMetrics(len(all_scores), task.labels.names, in_pixels=not any(have_spacing))
     for item, case_scores in enumerate(all_scores):
         meter.add_mask(item, case_scores.overlaps)
         meter.surfaces[item] = case_scores.surfaces

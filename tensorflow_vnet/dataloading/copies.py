@@ -111,7 +111,9 @@ def _hash_scans(cases: Sequence[Case], contents: Sequence[str]) -> tuple[list[st
         if voxels is None:
             return digests.UNREADABLE
         digest = perceptual_hashes.digest_values(voxels)
-        return f"{digest} {perceptual_hashes.hash_values(voxels).hex()}"
+        # A single slice is hashed as an image, since it has no frequencies across slices.
+        values = voxels.squeeze(voxels.shape.index(1)) if 1 in voxels.shape[:3] else voxels
+        return f"{digest} {perceptual_hashes.hash_values(values).hex()}"
 
     place = cases[0].image.parent
     voxel_digests = []

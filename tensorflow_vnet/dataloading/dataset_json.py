@@ -108,10 +108,12 @@ def _list_named_cases(index_path: Path, entry_by_name: Mapping[str, Any]) -> lis
     return [case._replace(name=name) for case, name in zip(cases, entry_by_name, strict=True)]
 
 
-def _add_folder_cases(task: Task, folder: Path) -> Task:
+def _add_folder_cases(task: Task, folder: Path, missing_masks: str) -> Task:
     """Return the task with the files in nnU-Net's folders, which its index does not list."""
     channels = len(task.modalities)
-    cases, notes = pairing.pair_folders(folder / "imagesTr", folder / "labelsTr", channels)
+    cases, notes = pairing.pair_folders(
+        folder / "imagesTr", folder / "labelsTr", channels, missing_masks=missing_masks
+    )
     # nnU-Net ends each file's name with its channel's number, from _0000 on.
     cases = [case._replace(name=case.name.removesuffix(FIRST_CHANNEL)) for case in cases]
     test_folder = folder / "imagesTs"
@@ -120,7 +122,7 @@ def _add_folder_cases(task: Task, folder: Path) -> Task:
     return replace(task, cases=cases, tests=tests, notes=notes)
 
 
-def _parse_index(path: Path, *, is_literal: bool) -> Task:
+def _parse_index(path: Path, missing_masks: str, *, is_literal: bool) -> Task:
     """Return the task that a dataset.json describes.
 
     With `is_literal`, as for runs of early releases, its validation list and its folds are ignored.
@@ -139,7 +141,7 @@ def _parse_index(path: Path, *, is_literal: bool) -> Task:
         if "dataset" in index:
             return replace(task, cases=_list_named_cases(path, index["dataset"]))
         if (folder / "imagesTr").is_dir():
-            return _add_folder_cases(task, folder)
+            return _add_folder_cases(task, folder, missing_masks)
 
     training = index["training"]
     validation = [] if is_literal else index.get("validation") or index.get("val") or []
@@ -148,13 +150,14 @@ def _parse_index(path: Path, *, is_literal: bool) -> Task:
     return replace(task, cases=cases, folds=folds, validation=cases[len(training) :])
 
 
-def read(path: Path, *, is_literal: bool) -> Task:
+def read(path: Path, *, is_literal: bool, missing_masks: str = "skip") -> Task:
     """Return the task of a dataset.json, with the folds of a splits_final.json beside it.
 
     With `is_literal`, as for runs of early releases, the index's own split is passed over.
+    `missing_masks` is the value of --missing-masks.
     """
     try:
-        task = _parse_index(path, is_literal=is_literal)
+        task = _parse_index(path, missing_masks, is_literal=is_literal)
     except (json.JSONDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}.") from error
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.errors import UsageError
+from tensorflow_vnet.dataloading import image_tasks
 from tensorflow_vnet.dataloading.cases import NO_FOREGROUND, map_cases, sample_evenly
 from tensorflow_vnet.dataloading.task import Case, Task, create_numbered_labels
 from tensorflow_vnet.imaging.files import masks, volumes
@@ -73,6 +74,9 @@ def _name_labels(cases: Sequence[Case], structures_by_case: Sequence[Structures]
 
 def find_labels(cases: Sequence[Case]) -> Labels:
     """Return the labels that the masks name or, if they name none, the values that they hold."""
+    if image_tasks.has_image_masks(cases):
+        return image_tasks.complete_labels(cases, Labels())
+    cases = [case for case in cases if case.masks] or cases
     structures_by_case = [read_structures(case) for case in cases]
     if any(structures_by_case):
         return _name_labels(cases, structures_by_case)
@@ -107,6 +111,7 @@ def describe_labels(task: Task) -> list[str]:
                 joined[label].add(name)
 
     lines = [f"Read as {label}: {', '.join(sorted(joined[label]))}" for label in sorted(joined)]
+    lines += image_tasks.describe_colours(labels)
     if unlabelled:
         lines.append(f"Structures with no label of their name: {', '.join(sorted(unlabelled))}")
     if undrawn and not task.rules.is_literal:
@@ -121,6 +126,8 @@ def _may_overlap(case: Case) -> bool:
     """Return whether a mask's format can hold overlaps: named structures, or several channels."""
     if read_structures(case):
         return True
+    if image_tasks.has_image_masks([case]):
+        return False
     try:
         return bool(volumes.read(case.mask, is_literal=True).voxels.shape[3] > 1)
     except BadFileError:
@@ -167,7 +174,7 @@ def _decide_on_regions(task: Task, *, wanted: bool | None) -> Labels:
         return labels
     if wanted is False:
         return labels
-    if wanted is None and not _may_overlap(task.cases[0]):
+    if wanted is None and not _may_overlap(max(task.cases, key=lambda case: bool(case.masks))):
         return labels
     sizes, shared_sizes = _measure_overlaps(task)
     do_overlap = (shared_sizes.sum(0) > _MIN_OVERLAP_SHARE * sizes.sum(0)).any()
@@ -204,6 +211,9 @@ def complete_task(task: Task, *, regions: bool | None = None) -> Task:
         task = replace(
             task, labels=labels if task.rules.is_literal else labels.separate_ignore_label()
         )
+    elif image_tasks.has_image_masks(task.cases):
+        task = replace(task, labels=image_tasks.complete_labels(task.cases, task.labels))
+    task = image_tasks.complete_channels(task)
     if not task.modalities:
         modalities = ["MRI"] * _count_channels(task.cases)
         task = replace(task, modalities=modalities, are_modalities_assumed=True)

@@ -44,6 +44,7 @@ _BEFORE_A_PART = re.compile(  # the 17 of 17_visit2 or 17_left
 )
 _BEFORE_A_COUNTER = re.compile(r"^.*\d(?=[ _-]\d{1,3}$)")  # the 1041 of 1041_3
 _MIN_PATIENT_FOLDERS = 5  # fewer folders are more likely hospitals or diagnoses
+_MAX_CLASS_FOLDERS = 20  # of images, whose names have no number
 _MIN_COUNTED_GROUPS = 10
 _MIN_COUNTED_SHARE = 0.8  # of the names, which must end in a counter
 
@@ -136,22 +137,33 @@ def _apply_rule(rule: str, names: Sequence[str], patient_ids: Sequence[str]) -> 
     return Groups(keys, ids, source)
 
 
-def _find_patient_folders(names: Sequence[str]) -> list[str]:
-    """Return each case's folder at the first level that has enough folders to be patients."""
+def _look_like_classes(folders: Sequence[str]) -> bool:
+    """Return whether folders of images are few and are named by words, such as crack and fray."""
+    names = set(map(posixpath.basename, folders))
+    return len(names) <= _MAX_CLASS_FOLDERS and not any(re.search(r"\d", name) for name in names)
+
+
+def _find_patient_folders(names: Sequence[str], *, are_images: bool) -> list[str]:
+    """Return each case's folder at the first level that has enough folders to be patients.
+
+    Images are often sorted by class, and a class that is held out whole would never be learnt.
+    """
     folders = [name.split("/")[:-1] for name in names]
     for depth in range(1, max(map(len, folders), default=0) + 1):
         keys = ["/".join(parts[:depth]) for parts in folders]
+        if are_images and _look_like_classes(keys):
+            continue
         if count_groups(keys) >= _MIN_PATIENT_FOLDERS:
             return keys
     return [""] * len(names)
 
 
-def _guess_from_names(names: Sequence[str]) -> Iterator[tuple[list[str], str]]:
+def _guess_from_names(names: Sequence[str], *, are_images: bool) -> Iterator[tuple[list[str], str]]:
     """Yield the keys and the description of each pattern in the names, the surest first."""
     paths = [name.lower() for name in names]
     stems = [posixpath.basename(path) for path in paths]
     yield _search_each(_PATIENT, paths), "the patient in each name"
-    yield _find_patient_folders(names), "subfolder"
+    yield _find_patient_folders(names, are_images=are_images), "subfolder"
     yield _search_each(_CASE, paths), "the case in each name"
     yield _search_each(_BEFORE_A_PART, stems), "each name's start"
     counted = _search_each(_BEFORE_A_COUNTER, stems)
@@ -160,11 +172,13 @@ def _guess_from_names(names: Sequence[str]) -> Iterator[tuple[list[str], str]]:
         yield counted, "each name without its last number"
 
 
-def _find_without_rule(names: Sequence[str], patient_ids: Sequence[str]) -> Groups:
+def _find_without_rule(
+    names: Sequence[str], patient_ids: Sequence[str], *, are_images: bool
+) -> Groups:
     """Group by DICOM's ids or else by the first pattern in the names that joins cases."""
     if _joins_cases(patient_ids):
         return Groups(patient_ids, patient_ids, _DICOM_SOURCE)
-    for keys, source in _guess_from_names(names):
+    for keys, source in _guess_from_names(names, are_images=are_images):
         if count_groups(keys) > 1 and _joins_cases(keys):
             return Groups(keys, patient_ids, source)
     # Keys that join nothing yet may still tell whose a later scan is.
@@ -173,7 +187,12 @@ def _find_without_rule(names: Sequence[str], patient_ids: Sequence[str]) -> Grou
 
 
 def find_groups(
-    names: Sequence[str], patient_ids: Sequence[str], rule: str | None, inherited_rule: str = ""
+    names: Sequence[str],
+    patient_ids: Sequence[str],
+    rule: str | None,
+    inherited_rule: str = "",
+    *,
+    are_images: bool = False,
 ) -> Groups:
     """Return the groups of the cases with these `names` and DICOM `patient_ids`.
 
@@ -198,4 +217,4 @@ def find_groups(
             groups = _apply_rule(inherited_rule, names, patient_ids)
             if any(groups.keys):
                 return groups
-    return _find_without_rule(names, patient_ids)
+    return _find_without_rule(names, patient_ids, are_images=are_images)

@@ -13,7 +13,14 @@ from common import watchdog
 from common.data.folders import list_entries, walk
 from common.errors import UsageError
 from tensorflow_vnet.config import INDEX, ORGANS, Config
-from tensorflow_vnet.dataloading import case_folders, dataset_json, dicom_task, names_file, pairing
+from tensorflow_vnet.dataloading import (
+    case_folders,
+    dataset_json,
+    dicom_task,
+    image_tasks,
+    names_file,
+    pairing,
+)
 from tensorflow_vnet.dataloading.pairing import MaskFinder as MaskFinder
 from tensorflow_vnet.dataloading.pairing import index_by_stem as index_by_stem
 from tensorflow_vnet.dataloading.task import Case, Task, parse_labels
@@ -39,6 +46,7 @@ def read(config: Config, trained: Labels = NO_LABELS, network_channels: Sequence
     else:
         raise UsageError(f"give --data DIR, a folder with a {INDEX}; or --images and --masks.")
     rules = Rules.from_config(config)
+    task = image_tasks.expand_colour_name(task)
     labels = task.labels
     is_from_dataset_json = labels not in (NO_LABELS, wanted, parse_labels(config.labels))
     if wanted.synonyms and is_from_dataset_json:
@@ -99,11 +107,13 @@ def _read_data_folder(
     """List a task by its dataset.json, as TotalSegmentator's folders, as DICOM or by folder."""
     is_literal = Rules.from_config(config).is_literal
     if data.is_file():
-        return dataset_json.read(data, is_literal=is_literal)
+        return dataset_json.read(data, is_literal=is_literal, missing_masks=config.missing_masks)
     children = sorted(data.glob("*"))
     for path in children:
         if path.name.lower() == INDEX:
-            return dataset_json.read(path, is_literal=is_literal)
+            return dataset_json.read(
+                path, is_literal=is_literal, missing_masks=config.missing_masks
+            )
     # In TotalSegmentator's layout, each case's folder has a subfolder of masks, ORGANS.
     organ_cases = [folder for folder in (data, *children) if (folder / ORGANS).is_dir()]
     if organ_cases:
@@ -135,12 +145,14 @@ def _pair_by_name(config: Config, images: Path, masks: Path) -> Task:
     if images.is_file() or dicom.is_series(images):
         cases = [Case(volumes.strip_extension(images.name), images, masks)]
     else:
-        cases, notes = pairing.pair_folders(images, masks, len(modalities))
+        cases, notes = pairing.pair_folders(
+            images, masks, len(modalities), missing_masks=config.missing_masks
+        )
     # This counts nnU-Net's numbered files. Channels that --modality does not name are taken for
     # MRI.
     channels = len(pairing.find_channel_files(cases[0]))
     are_assumed = channels > 1 and not modalities
-    return Task(
+    task = Task(
         name=images.name,
         labels=parse_labels(config.labels),
         modalities=["MRI"] * channels if are_assumed else modalities,
@@ -148,6 +160,7 @@ def _pair_by_name(config: Config, images: Path, masks: Path) -> Task:
         notes=notes,
         are_modalities_assumed=are_assumed,
     )
+    return image_tasks.follow_split_folders(task)
 
 
 def _find_only_scan(folder: Path) -> Path:

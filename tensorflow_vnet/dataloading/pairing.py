@@ -3,6 +3,7 @@
 A file's *stem* is its path below its folder, without the extension.
 """
 
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -12,14 +13,15 @@ from common.data.folders import ANY_SUFFIX, describe_others, is_clutter, walk
 from common.data.names import NameIndex
 from common.errors import UsageError
 from tensorflow_vnet.config import ORGANS, PROBABILITIES
-from tensorflow_vnet.dataloading.task import Case
-from tensorflow_vnet.imaging.files import dicom, reading, volumes
+from tensorflow_vnet.dataloading.task import NO_MASK, Case
+from tensorflow_vnet.imaging.files import dicom, image_files, reading, volumes
 from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL
 
 _MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt)$", re.I)
 _PREDICTION_ENDING = re.compile(r"[_.-](pred|prediction|seg|segmentation|masks?|labels?)$", re.I)
 _SCAN_ENDING = re.compile(r"(_0000|[_.-](image|img))$", re.I)
 _MAX_CHANNELS = 10  # that are looked for, if their number is not known
+_WORD_BORDER = re.compile(r"(?<=[ _.-])|(?=[ _.-])|(?<=\D)(?=\d)|(?<=\d)(?=\D)")
 
 
 def _is_skipped(name: str) -> bool:
@@ -28,16 +30,16 @@ def _is_skipped(name: str) -> bool:
 
 
 def index_by_stem(folder: Path, other_files: Counter[str] | None = None) -> dict[str, Path]:
-    """Return the volume files below a folder by their stems, and count the other files by type.
+    """Return the volumes, or else the images, below a folder by their stems. Count other files.
 
     The counts are added to `other_files`, if it is given.
     """
     if not folder.is_dir():
-        raise UsageError(f"{folder} is not a folder. Give a folder of NIfTI, NRRD or MHA files.")
+        raise UsageError(f"{folder} is not a folder. Give a folder of scans or of images.")
     if other_files is None:
         other_files = Counter()
     files: dict[str, Path] = {}
-    for name in walk(folder, volumes.SUFFIXES, other_files, skips=_is_skipped):
+    for name in volumes.list_files(folder, other_files, skips=_is_skipped):
         stem = volumes.strip_extension(name)
         if volumes.is_segmentation(Path(name)) and not _MASK_ENDING.search(stem):
             stem += "_seg"  # Slicer saves CASE.seg.nrrd beside CASE.nrrd
@@ -124,23 +126,76 @@ def find_channel_files(case: Case, max_channels: int = _MAX_CHANNELS) -> list[Pa
 
 
 def _describe_unpaired(title: str, files: Mapping[str, Path], paired: set[Path]) -> list[str]:
-    """Return a note under `title` on the files that belong to no case, if there are any."""
+    """Return a note under `title` on the files that belong to no case, if there are any.
+
+    A subfolder that has several of them and no other is named in their place.
+    """
     # A file is also in use if its folder is, as a case's folder with a mask for each organ.
-    names = [path.name for path in files.values() if paired.isdisjoint({path, path.parent})]
-    return [f"{title}, left out ({len(names)}): {', '.join(names)}"] if names else []
+    unpaired = [stem for stem, path in files.items() if paired.isdisjoint({path, path.parent})]
+    folder_sizes = Counter(map(posixpath.dirname, files))
+    unpaired_counts = Counter(map(posixpath.dirname, unpaired))
+    names = {}  # an ordered set
+    for stem in unpaired:
+        folder = posixpath.dirname(stem)
+        is_whole_folder = folder and unpaired_counts[folder] == folder_sizes[folder] > 1
+        key = folder if is_whole_folder else stem
+        names[key] = f"all of {folder}/" if is_whole_folder else files[stem].name
+    return [f"{title} ({len(unpaired)}): {', '.join(names.values())}"] if unpaired else []
+
+
+def _are_images(files: Mapping[str, Path]) -> bool:
+    return all(map(image_files.is_image, files.values()))
+
+
+def _index_by_own_words(files: Mapping[str, Path]) -> dict[str, str]:
+    """Return the stems by what is left without the words that all names begin or end with.
+
+    So 21_training pairs with 21_manual1, and image_7 with mask_7. A number is never cut in two.
+    """
+    names = [list(filter(None, _WORD_BORDER.split(posixpath.basename(stem)))) for stem in files]
+    start = len(posixpath.commonprefix(names))
+    end = len(posixpath.commonprefix([words[start:][::-1] for words in names]))
+    return {
+        posixpath.join(posixpath.dirname(stem), "".join(words[start : len(words) - end])): stem
+        for stem, words in zip(files, names, strict=True)
+    }
+
+
+def _pair_by_own_words(images: Mapping[str, Path], masks: Mapping[str, Path]) -> list[Case]:
+    """Pair images with masks of other names, provided that every mask then has its image."""
+    image_stems = _index_by_own_words(images)
+    mask_stems = _index_by_own_words(masks)
+    if len(masks) < 2 or not mask_stems.keys() <= image_stems.keys():
+        return []
+    return [
+        Case(stem, images[stem], masks[mask_stems[words]])
+        for words, stem in image_stems.items()
+        if words in mask_stems
+    ]
+
+
+def _list_background_cases(
+    images: Mapping[str, Path], paired: set[Path], drawn: list[Case]
+) -> list[Case]:
+    """Return a case without a mask for each scan that is not `paired`, as the `drawn` ones are."""
+    cases = [Case(name, image, NO_MASK) for name, image in images.items() if image not in paired]
+    are_numbered = len(find_channel_files(drawn[0])) > 1
+    later_channels = {file for case in cases for file in find_channel_files(case)[1:]}
+    return [case for case in cases if not (are_numbered and case.image in later_channels)]
 
 
 def pair_folders(
-    image_folder: Path, mask_folder: Path, channels: int
+    image_folder: Path, mask_folder: Path, channels: int, *, missing_masks: str = "skip"
 ) -> tuple[list[Case], list[str]]:
     """Return a case for each scan that has a mask, and notes on the files that are left out.
 
-    `channels` is the number of channels of a scan, or 0 if that is not known.
+    `channels` is the number of channels of a scan, or 0 if that is not known. If `missing_masks` is
+    "background", the scans without a mask are cases too.
     """
     other_files: Counter[str] = Counter()
     images = index_by_stem(image_folder, other_files)
-    if not images:
-        images = _find_series_folders(image_folder)
+    if _are_images(images) and (series := _find_series_folders(image_folder)):
+        images = series
         other_files.clear()  # the slices were counted as files of unknown types
     masks = index_by_stem(mask_folder, other_files)
     named_as_masks = {stem: file for stem, file in masks.items() if _MASK_ENDING.search(stem)}
@@ -154,6 +209,9 @@ def pair_folders(
     for name, image in images.items():
         if mask := finder.find(name):
             cases.append(Case(name, image, mask))
+    notes = describe_others(other_files, "scans or masks")
+    if not cases and _are_images(images) and (cases := _pair_by_own_words(images, masks)):
+        notes.append(f"Masks are paired as {cases[0].mask.name} is with {cases[0].image.name}")
     if not cases:
         raise UsageError(f"no scan in {image_folder} has a mask of its name in {mask_folder}.")
     most_used, count = Counter(case.mask for case in cases).most_common(1)[0]
@@ -163,7 +221,14 @@ def pair_folders(
     paired: set[Path] = set()
     for case in cases:
         paired |= {case.image, case.mask, *find_channel_files(case, channels or _MAX_CHANNELS)}
-    notes = describe_others(other_files, "NIfTI, NRRD or MHA")
-    notes += _describe_unpaired("Scans with no mask", images, paired)
-    notes += _describe_unpaired("Masks with no scan", masks, paired)
-    return cases, notes
+    lone_masks = _describe_unpaired("Masks with no scan, left out", masks, paired)
+    if missing_masks == "background":
+        if lone_masks:  # their scans would be taught as empty
+            raise UsageError(f"{lone_masks[0]}. With --missing-masks background, rename them.")
+        notes += _describe_unpaired("Scans with no mask, taken as background", images, paired)
+        cases += _list_background_cases(images, paired, cases)
+        position_by_name = {name: position for position, name in enumerate(images)}
+        return sorted(cases, key=lambda case: position_by_name[case.name]), notes
+    if lone_scans := _describe_unpaired("Scans with no mask, left out", images, paired):
+        notes += [*lone_scans, "If those are all background, pass --missing-masks background."]
+    return cases, [*notes, *lone_masks]

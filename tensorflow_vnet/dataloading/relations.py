@@ -24,7 +24,7 @@ from tensorflow_vnet.dataloading import copies, groups
 from tensorflow_vnet.dataloading.copies import Copies
 from tensorflow_vnet.dataloading.groups import Groups
 from tensorflow_vnet.dataloading.task import Case, Task, strip_case_name
-from tensorflow_vnet.imaging.files import dicom
+from tensorflow_vnet.imaging.files import dicom, image_files
 
 Selection = NDArray[np.bool_]  # an entry for each case
 Clusters = NDArray[np.intp]  # for each case, the index of the first case of its cluster
@@ -186,7 +186,11 @@ def _find_groups(cases: Sequence[Case], rule: str | None, record: Seen) -> tuple
     if groups.means_no_groups(inherited_rule) and not record.has_trained_on(contents).any():
         inherited_rule = ""  # it was said of other data
     names = [strip_case_name(case.name) for case in cases]
-    case_groups = groups.find_groups(names, _read_patient_ids(cases, record), rule, inherited_rule)
+    patient_ids = _read_patient_ids(cases, record)
+    are_images = all(image_files.is_image(case.image) for case in cases)
+    case_groups = groups.find_groups(
+        names, patient_ids, rule, inherited_rule, are_images=are_images
+    )
     return case_groups, rule or inherited_rule
 
 

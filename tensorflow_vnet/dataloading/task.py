@@ -3,16 +3,22 @@
 Label 0 is the background, so the labels from 1 on are the foreground.
 """
 
+import os
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from common.errors import UsageError
 from tensorflow_vnet.config import INDEX
 from tensorflow_vnet.imaging.files import volumes
+from tensorflow_vnet.imaging.files.image_masks import BLACK_COLOUR
 from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL, Rules, Source
 from tensorflow_vnet.imaging.labels import IGNORE, MAX_VALUE, Labels, fold_name
+
+NO_MASK = Path(os.devnull)  # in place of the mask of a scan that is all background
+_COLOUR = re.compile(r"#[0-9a-f]{6}")
 
 
 class Case(NamedTuple):
@@ -34,7 +40,7 @@ class Case(NamedTuple):
 
     @property
     def masks(self) -> tuple[Path, ...]:
-        return (self.mask, *self.more_masks)
+        return () if self.mask == NO_MASK else (self.mask, *self.more_masks)
 
 
 class Fold(NamedTuple):
@@ -66,11 +72,30 @@ def create_numbered_labels(values: Iterable[int], origin: object) -> Labels:
     return Labels.from_pairs(((value, f"label {value}") for value in values if value), origin)
 
 
+def _parse_coloured_labels(entries: list[str]) -> Labels:
+    """Parse entries such as `#ff0000=road`. They count from 1, and the background is black."""
+    colours = {0: BLACK_COLOUR}
+    pairs = []
+    for entry in entries:
+        colour, _, name = entry.partition("=")
+        colour = colour.strip().lower()
+        if not _COLOUR.fullmatch(colour):
+            raise UsageError(f"--labels: {entry} is not a colour and a name, as in #ff0000=road.")
+        value = 0 if fold_name(name) == "background" else len(colours)
+        colours[value] = colour
+        pairs.append((value, name))
+    if len(set(colours.values())) < len(colours):
+        raise UsageError("--labels: each label needs a colour of its own, as does the background.")
+    return replace(Labels.from_pairs(pairs, "--labels"), colours=tuple(colours.items()))
+
+
 def parse_labels(text: str | None) -> Labels:
     """Parse --labels, such as `liver,tumour` or `1=liver,5=tumour`. Bare names count from 1."""
     if not text:
         return Labels()
     entries = text.split(",")
+    if text.strip().startswith("#") and "=" in text:
+        return _parse_coloured_labels(entries)
     first_value = 0 if entries[0].strip().lower() == "background" else 1
     pairs: list[tuple[object, str]] = []
     for position, entry in enumerate(entries, start=first_value):

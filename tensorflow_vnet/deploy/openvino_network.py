@@ -15,7 +15,8 @@ class OpenVinoNetwork:
     """From a batch of volumes to their logits.
 
     The network is compiled for one volume of the shape that it is given, which is quicker than for
-    any shape, and takes less memory than for a batch.
+    any shape, and takes less memory than for a batch. If the shapes vary, as those of images do, it
+    is compiled once more, for any shape.
     """
 
     def __init__(self, file: Path, threads: int, *, bfloat16: bool = False) -> None:
@@ -30,7 +31,8 @@ class OpenVinoNetwork:
         }
         self._lock = threading.Lock()  # a request serves one caller at a time
         self._request: Any = None
-        self._shape: tuple[int, ...] = ()  # of the volumes that `_request` takes
+        self._outputs = 0  # the channels of the logits
+        self._shape: tuple[int, ...] = ()  # of the volumes that `_request` takes, with -1 for any
 
     def _compile(self, shape: tuple[int, ...]) -> None:
         """Prepare `_request` for one volume (x, y, z, channel) of that shape."""
@@ -39,13 +41,14 @@ class OpenVinoNetwork:
         compiled = self._core.compile_model(model, "CPU", self._properties)
         self._request = compiled.create_infer_request()
         self._shape = shape
+        self._outputs = compiled.output().get_partial_shape()[-1].get_length()
 
     def __call__(self, batch: Floats) -> Floats:
         with self._lock:
-            if batch.shape[1:] != self._shape:
-                self._compile(batch.shape[1:])
-            _, *logits_shape = self._request.get_output_tensor().shape
-            logits = np.empty((len(batch), *logits_shape), np.float32)
+            any_shape = (-1, -1, -1, batch.shape[-1])
+            if self._shape not in (batch.shape[1:], any_shape):
+                self._compile(any_shape if self._shape else batch.shape[1:])
+            logits = np.empty((*batch.shape[:-1], self._outputs), np.float32)
             for index, volume in enumerate(batch):
                 outputs = self._request.infer(volume[None], share_outputs=True)
                 logits[index] = outputs[0][0]  # of the only output, and of the only volume

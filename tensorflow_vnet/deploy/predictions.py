@@ -21,7 +21,7 @@ from tensorflow_vnet.config import PROBABILITIES, Config
 from tensorflow_vnet.deploy import review, segmenter
 from tensorflow_vnet.deploy.segmentation import RTSTRUCT_ENDING
 from tensorflow_vnet.deploy.weight_loader import Weights
-from tensorflow_vnet.imaging.files import reading, search, volumes
+from tensorflow_vnet.imaging.files import image_files, reading, search, volumes
 from tensorflow_vnet.imaging.files.reading import Rules, Source
 from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
 from tensorflow_vnet.imaging.labels import Labels
@@ -66,7 +66,8 @@ def _list_file_names(config: Config, labels: Labels, scans: dict[Path, Source]) 
         raise UsageError(f"{flag} is for DICOM series, and none of the scans is one.")
     all_names = []
     for name, source in zip(reading.list_relative_names(list(scans)), scans.values(), strict=True):
-        names = [volumes.name_mask(name)]
+        is_stack = image_files.is_image(source.path) and image_files.count_pages(source.path) > 1
+        names = [volumes.name_mask(name, is_stack=is_stack)]
         # Regions are labels that may overlap, which a plain mask cannot show. nnU-Net's regions,
         # which have `members`, need no second file, since each is a set of that mask's values.
         if labels.are_regions and not labels.members:
@@ -87,7 +88,7 @@ def _name_maps(config: Config, labels: Labels, mask_name: str) -> dict[int, str]
     if not config.probabilities:
         return {}
     stem = volumes.strip_extension(mask_name)
-    suffix = mask_name.removeprefix(stem)
+    suffix = mask_name.removeprefix(stem).replace(".png", ".tif")  # a PNG holds no floats
     names = {}
     for label, title in enumerate(labels.names[1:], start=1):
         safe_title = _UNSAFE_IN_FILE_NAMES.sub(lambda match: f"%{ord(match[0]):02X}", title)

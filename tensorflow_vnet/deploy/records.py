@@ -34,6 +34,7 @@ class VNetManifest:
     loss: str
     label_values: tuple[int, ...]  # each label's value in a mask file
     regions: Regions = Regions()
+    label_colours: dict[str, str] | None = None  # by value, if the masks were images in colour
     original: bool = False  # whether NVIDIA's program wrote the weights
     plan: dict[str, Any] | None = None
     trained_on: dict[str, Any] | None = None  # ranges of the training scans' spacing and intensity

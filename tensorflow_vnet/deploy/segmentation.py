@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from common import editable_files
 from common.errors import UsageError
 from tensorflow_vnet.imaging import colours
-from tensorflow_vnet.imaging.files import dicom_rtstruct, dicom_seg, volumes
+from tensorflow_vnet.imaging.files import dicom_rtstruct, dicom_seg, image_files, volumes
 from tensorflow_vnet.imaging.files.volumes import Volume
 from tensorflow_vnet.imaging.label_map import INSIDE
 from tensorflow_vnet.imaging.labels import Labels, fold_name
@@ -25,33 +25,53 @@ from tensorflow_vnet.imaging.predictor import Prediction
 
 RTSTRUCT_ENDING = "rtstruct.dcm"  # any other .dcm is a SEG
 _MM3_PER_ML = 1000
-_MASK_SUFFIXES = (*volumes.NIFTI, ".nrrd", ".mha", ".dcm")
+_MASK_SUFFIXES = (*volumes.NIFTI, ".nrrd", ".mha", ".dcm", *image_files.MASK_SUFFIXES)
 
 
 @dataclass(frozen=True)
 class Segmentation:
-    """Arrays have the axes of the scan's file or array: for DICOM, column, row and slice."""
+    """Arrays have the axes of the scan's file or array: for DICOM, column, row and slice.
+
+    For an image they are row and column, as it is shown, and for a TIFF stack page, row and column.
+    """
 
     scan: Volume
     labels: Labels
     prediction: Prediction
     warnings: list[str]
 
+    def _to_input_axes(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Turn values on the axes of `scan.voxels` to those that the class describes."""
+        stored = self.scan.as_stored(values)
+        if not self.scan.image_info:
+            return stored
+        return stored.T[0] if stored.shape[2] == 1 else stored.T
+
     @property
     def mask(self) -> NDArray[np.unsignedinteger[Any]]:
         """The labels' values at each voxel. Of regions that overlap, it shows the innermost."""
-        # `paint` gives each voxel its label's value, and `as_stored` turns that to the file's axes.
-        return self.scan.as_stored(self.labels.paint(self.prediction.mask))
+        return self._to_input_axes(self.labels.paint(self.prediction.mask))
 
     @property
     def affine(self) -> NDArray[np.float64]:
         """The matrix from the mask's indices to RAS in mm, as in nibabel."""
         # `placement` leads from the file's indices to its own unit of length, which is `unit` mm.
-        return np.diag([*[self.scan.unit] * 3, 1]) @ self.scan.placement
+        affine = np.diag([*[self.scan.unit] * 3, 1]) @ self.scan.placement
+        if self.scan.image_info:  # its mask lists the file's axes from the last
+            return affine[:, [1, 0, 2, 3] if self.scan.stored_shape[2] == 1 else [2, 1, 0, 3]]
+        return affine
+
+    @property
+    def sizes_px(self) -> dict[str, int]:
+        """The number of pixels or voxels in each foreground label, by its name."""
+        counts = self.prediction.mask.count_voxels_by_label()[1:]
+        return dict(zip(self.labels.names[1:], counts.tolist(), strict=True))
 
     @property
     def volumes_ml(self) -> dict[str, float]:
-        """The predicted volume of each foreground label in millilitres, by its name."""
+        """Each foreground label's millilitres by its name; none if the scan has no spacing."""
+        if not self.scan.has_spacing:
+            return {}
         # The affine's determinant is the volume of one voxel in cubic millimetres.
         sizes = (
             self.prediction.mask.count_voxels_by_label()[1:]
@@ -80,7 +100,7 @@ class Segmentation:
 
     def structure(self, name: str) -> NDArray[np.bool_]:
         """Return all voxels of one label, also those that `mask` shows as another region's."""
-        return self.scan.as_stored(self.prediction.mask.is_inside(self._find_label(name)))
+        return self._to_input_axes(self.prediction.mask.is_inside(self._find_label(name)))
 
     def _build_map(self, label: int) -> NDArray[np.float32]:
         """Return a foreground label's probabilities on the axes of `scan.voxels`."""
@@ -92,11 +112,17 @@ class Segmentation:
 
     def probability(self, name: str) -> NDArray[np.float32]:
         """Return each voxel's probability of one label, before any stray parts were erased."""
-        return self.scan.as_stored(self._build_map(self._find_label(name)))
+        return self._to_input_axes(self._build_map(self._find_label(name)))
 
     def encode_map(self, label: int, name: str) -> bytes:
         """Return a label's probabilities as a file's content, in the format of `name`."""
-        return volumes.encode_mask_as(name, self._build_map(label), self.scan)
+        return self._encode_values(name, self._build_map(label))
+
+    def _encode_values(self, name: str, values: NDArray[Any]) -> bytes:
+        """Return values on the axes of `scan.voxels` as a file in the format of `name`."""
+        if name.lower().endswith(image_files.MASK_SUFFIXES):
+            return volumes.encode_mask_as_image(name, values, self.scan, dict(self.labels.colours))
+        return volumes.encode_mask_as(name, values, self.scan)
 
     def _encode_for_slicer(self, name: str) -> bytes:
         """Return a .seg.nrrd file. Each label goes into the first layer where it overlaps none.
@@ -131,10 +157,10 @@ class Segmentation:
             return dicom_seg.encode(self.prediction.mask, self.labels, self.scan)
         if volumes.is_segmentation(Path(name)):
             return self._encode_for_slicer(name)
-        return volumes.encode_mask_as(name, self.labels.paint(self.prediction.mask), self.scan)
+        return self._encode_values(name, self.labels.paint(self.prediction.mask))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write NIfTI, NRRD, MetaImage, Slicer's .seg.nrrd or DICOM, by the name.
+        """Write NIfTI, NRRD, MetaImage, Slicer's .seg.nrrd, PNG, TIFF or DICOM, by the name.
 
         A name that ends in rtstruct.dcm gives an RTSTRUCT, and any other .dcm a SEG. An existing
         file is replaced only if it was saved like this and has not changed since.

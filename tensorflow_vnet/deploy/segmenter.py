@@ -45,6 +45,8 @@ def segment(predictor: Predictor, weights: Weights, scan: Volume) -> Segmentatio
     # `mended` counts reading's repairs. Some scanners add the number OFFSET to a CT's values.
     if "offset" in scan.mended:
         remarks.append(f"{scan.path.name}: {profiles.OFFSET} had been added, and is subtracted.")
+    if "colour" in scan.mended:
+        remarks.append(f"{scan.path.name}: it is read as grey, as the network's images were.")
     prediction = predictor.segment(scan, weights.modalities)
     remarks += [f"{scan.path.name}: {text}." for text in prediction.remarks]
     usual_labels = weights.record.usual_labels  # those that nearly all training scans had
@@ -172,7 +174,7 @@ class Segmenter:
 
         A folder holds a DICOM series or study, or a file for each channel. An array is (x, y, z) or
         (x, y, z, channel), and needs its `affine`: the 4 x 4 matrix from indices to RAS in mm, as
-        in nibabel.
+        in nibabel. For a network that trained on images, one without is (row, column[, colour]).
         `channels` names the scan's channels as --modality does, if they are not the network's.
         With `probabilities`, the result can give each label's map of them.
         """
@@ -184,12 +186,16 @@ class Segmenter:
         names = [channel.name for channel in wanted] if entries else []
         is_array = isinstance(scan, np.ndarray)
         has_affine = affine is not None
-        if is_array != has_affine:
+        is_image = is_array and not has_affine and self._predictor.config.flat
+        if is_array != has_affine and not is_image:
             raise UsageError("give a path alone, or an array with its affine.")
         try:
             if isinstance(scan, np.ndarray):
                 rules = self._weights.choose_reading_rules(config, names)
-                volume = volumes.create_from_array(scan, np.asarray(affine, np.float64))
+                if is_image:
+                    volume = volumes.create_from_image_array(scan, len(modalities))
+                else:
+                    volume = volumes.create_from_array(scan, np.asarray(affine, np.float64))
                 volume = reading.conform_to_modalities(volume, modalities, rules)
             else:
                 source = _locate_scan(scan, wanted)

@@ -27,6 +27,8 @@ FOLD = "fold-"  # a run of all folds has a run in each fold-N
 # An ensemble's networks share these. The first network's other settings suit the rest too.
 _ENSEMBLE_SETTINGS = (
     "fit",
+    "flat",
+    "image_side",
     "spacing",
     "normalization",
     "ct_window",
@@ -49,8 +51,14 @@ class Weights(Checkpoint):
         names = tuple(self.manifest.classes)
         regions = self.record.regions
         synonyms = Synonyms(self.manifest.read_part(StoredSynonyms).synonyms)
+        colours = (self.record.label_colours or {}).items()
         return Labels(
-            names, self.record.label_values, regions.order, regions.members, synonyms=synonyms
+            names,
+            self.record.label_values,
+            regions.order,
+            regions.members,
+            synonyms=synonyms,
+            colours=tuple((int(value), colour) for value, colour in colours),
         )
 
     @property
@@ -156,6 +164,7 @@ def match_task(source: Weights, task: Task) -> Task:
         rules = rules._replace(channel_order=order)
     # `order` is that in which overlapping labels are painted, and is empty if they cannot overlap.
     labels = replace(task.labels or source.labels, order=source.labels.order)
+    labels = replace(labels, colours=labels.colours or source.labels.colours)
     return replace(task, labels=labels, modalities=source.modalities, rules=rules)
 
 

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from tensorflow_vnet.engine import lesions, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 
-HD95 = "hd95_mm"
 SURFACE_DICE = "surface_dice"
 RECALL = "lesion_recall"
 PRECISION = "lesion_precision"
@@ -53,7 +52,7 @@ def list_scores(
     for name, labels, by_case in (
         (dice, foreground, meter.dice),
         (f"soft_{dice}", meter.labels, meter.soft_dice),
-        (HD95, foreground, meter.surfaces[..., surfaces.HD95]),
+        (meter.surface_columns[surfaces.HD95], foreground, meter.surfaces[..., surfaces.HD95]),
         (SURFACE_DICE, foreground, meter.surfaces[..., surfaces.SURFACE_DICE]),
     ):
         for label, values in zip(labels, by_case.T, strict=True):

@@ -17,9 +17,7 @@ from tensorflow_vnet.engine import lesions, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 
 FILE = "cases.csv"
-_SCORES = ("dice", *surfaces.COLUMNS)
 _LESION_SCORES = ("lesion_recall", "lesion_precision")
-HEADER = ("case", "label", *_SCORES, *lesions.COLUMNS, *_LESION_SCORES, "patient")
 
 
 class CaseTable(NamedTuple):
@@ -66,7 +64,8 @@ def _build_rows(table: CaseTable) -> Iterator[list[Cell]]:
 
 def write(folder: Path, table: CaseTable) -> Path:
     """Write cases.csv and return its path. If the user has edited it, write a file beside it."""
-    content = csv_files.encode(HEADER, _build_rows(table))
+    scores = ("dice", *table.meter.surface_columns, *lesions.COLUMNS, *_LESION_SCORES)
+    content = csv_files.encode(("case", "label", *scores, "patient"), _build_rows(table))
     return editable_files.write_or_divert(folder / FILE, content)
 
 
@@ -96,13 +95,14 @@ def _parse_table(rows: Sequence[Mapping[str, str]], labels: Sequence[str]) -> Ca
     row_of = {(row["case"], row["label"]): row for row in rows}
     names = list(dict.fromkeys(row["case"] for row in rows))
     labels = labels or ["background", *dict.fromkeys(row["label"] for row in rows)]
-    meter = SegmentationMetrics(len(names), labels)
+    in_pixels = any(surfaces.PIXEL_COLUMNS[surfaces.HD95] in row for row in rows)
+    meter = SegmentationMetrics(len(names), labels, in_pixels=in_pixels)
     for item, name in enumerate(names):
         dice = np.zeros(len(labels))  # with a column for the background
         for column, label in enumerate(labels[1:]):
             row = row_of[name, label]
             dice[column + 1] = _parse_score(row["dice"])
-            meter.surfaces[item, column] = [_parse_score(row[key]) for key in surfaces.COLUMNS]
+            meter.surfaces[item, column] = [_parse_score(row[key]) for key in meter.surface_columns]
             meter.lesions[item, column] = [
                 _parse_score(row.get(key, "")) for key in lesions.COLUMNS
             ]

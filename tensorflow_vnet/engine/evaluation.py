@@ -96,7 +96,8 @@ def evaluate(
     `with_surfaces` adds the slower surface scores and lesion counts, and keeps this rank's masks
     for the report.
     """
-    meter = SegmentationMetrics(len(val), task.labels.names)
+    in_pixels = not all(profile.has_spacing for profile in val.profiles)
+    meter = SegmentationMetrics(len(val), task.labels.names, in_pixels=in_pixels)
     tolerance = predictor.config.surface_tolerance
     if isinstance(val, Cases):
         results = _predict_on_grid(predictor, group, val)
@@ -110,8 +111,10 @@ def evaluate(
             else:
                 meter.add(item, loss, soft_dice, overlaps)
             if with_surfaces:
-                spacing = val.profiles[item].spacing
-                meter.surfaces[item] = surfaces.score_labels(predicted, truth, spacing, tolerance)
+                spacing = np.ones(3) if in_pixels else val.profiles[item].spacing
+                meter.surfaces[item] = surfaces.score_labels(
+                    predicted, truth, spacing, tolerance, in_pixels=in_pixels
+                )
                 meter.lesions[item] = lesions.count(predicted, truth)
                 meter.packed_masks[item] = predicted.pack()
             log.advance(group.size)

@@ -1,6 +1,7 @@
 """How long a training on patches will take, from a few timed steps that leave no trace."""
 
 import itertools
+import math
 import time
 
 import numpy as np
@@ -34,19 +35,20 @@ def _time_one_step(state: State) -> float:
     return float(np.median(np.diff(end_times[_WARM_UP_STEPS - 1 :])))
 
 
-def _count_windows(state: State) -> int:
-    """Return how many sliding windows one evaluation of the validation split takes at most."""
+def _count_windows(state: State) -> float:
+    """Return how many patches' worth of windows an evaluation takes at most."""
     config = state.config
     assert isinstance(state.data.val, SurveyedCases)
-    total = 0
+    total = 0.0
     for case in state.data.val.measures:
         # A scan is turned so that its thick slices lie along the same axis as the plan's.
-        axes = volumes.slice_axis(case.spacing), config.slice_axis
+        axes = volumes.find_slice_axis(case.shape, case.spacing), config.slice_axis
         shape = profiles.swap_axes(case.shape, *axes)
         spacing = profiles.swap_axes(case.spacing, *axes)
-        total += windows.count(
-            resampling.compute_planned_shape(config, shape, spacing), config.input_shape
-        )
+        planned_shape = resampling.compute_planned_shape(config, shape, spacing)
+        window = windows.choose_shape(config, planned_shape)
+        patches_per_window = math.prod(window) / math.prod(config.input_shape)
+        total += windows.count(planned_shape, window) * patches_per_window
     # With --mirror, each window also runs as its mirror image.
     return 2 * total if config.mirror else total
 

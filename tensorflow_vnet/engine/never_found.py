@@ -68,7 +68,8 @@ def _explain(config: Config, train: Split, label: int, steps: int) -> str:
     voxels = _count_voxels_on_grid(config, train, label)
     if isinstance(train, SurveyedCases) and _is_too_thin(config, train, label):
         spacing = " x ".join(f"{side:g}" for side in config.spacing)
-        causes.append(f"It is too thin for voxels of {spacing} mm: give a finer --spacing.")
+        unit = "mm" if train.measures[0].has_spacing else "pixels"
+        causes.append(f"It is too thin for voxels of {spacing} {unit}: give a finer --spacing.")
     elif voxels < _FEW_VOXELS:
         remedy = "try a finer --spacing" if config.uses_patches else "try --recipe auto"
         causes.append(f"It is tiny, with a median voxel count of {voxels:.0f}: {remedy}.")

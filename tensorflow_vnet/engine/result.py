@@ -26,7 +26,7 @@ class Result:
     def details(self) -> dict[str, Any]:
         """The keys that the summary gets beside `metrics`."""
         return {
-            "surfaces": asdict(self.surfaces),
+            "surfaces": self.surfaces.to_json(),
             "intervals": {name: asdict(estimate) for name, estimate in self.intervals.items()},
             "lesions": {label: asdict(counts) for label, counts in self.lesions.items()},
         }
@@ -46,20 +46,20 @@ def _sum_lesions(meter: SegmentationMetrics, label: str) -> LesionCounts:
 
 def summarise(
     table: CaseTable,
-    tolerance_mm: float,
+    tolerance: float,
     expected: Expected | None = None,
     *,
     are_scribbles: bool = False,
 ) -> Result:
     """Return the means, the intervals and the lesion counts of the scored cases.
 
-    `tolerance_mm` is that of the surface Dice, and `expected` has the recipe's scores.
+    `tolerance` is that of the surface Dice, and `expected` has the recipe's scores.
     """
     meter = table.meter
-    surface_scores = SurfaceScores.from_metrics(meter, tolerance_mm)
+    surface_scores = SurfaceScores.from_metrics(meter, tolerance)
     metrics = scores.rename_for_scribbles(meter.compute_scores(), are_scribbles=are_scribbles)
     # A surface score joins the metrics only if the recipe expects a value for it.
-    metrics |= verdict.pick_stated(expected, asdict(surface_scores))
+    metrics |= verdict.pick_stated(expected, surface_scores.to_json())
 
     labels_in_pieces = case_scores.find_labels_in_pieces(meter)
     all_scores = case_scores.list_scores(meter, labels_in_pieces, are_scribbles=are_scribbles)

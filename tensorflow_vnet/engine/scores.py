@@ -58,8 +58,13 @@ def _average_finite(values: NDArray[np.float64]) -> float:
 class SegmentationMetrics:
     """Results by validation case. Other ranks' rows are zero, so an all-reduce joins the tables."""
 
-    def __init__(self, cases: int, labels: Sequence[str]) -> None:
-        """Start with zeros for that many `cases`. `labels` has the background first."""
+    def __init__(self, cases: int, labels: Sequence[str], *, in_pixels: bool = False) -> None:
+        """Start with zeros for that many `cases`. `labels` has the background first.
+
+        `in_pixels` says that the scans have no spacing, so lengths and sizes are in pixels.
+        """
+        self.in_pixels = in_pixels
+        self.surface_columns = surfaces.name_columns(in_pixels=in_pixels)
         self.labels = list(labels)
         self.table = np.zeros((cases, len(_ROWS), len(labels)))
         self.surfaces = np.zeros((cases, len(labels) - 1, len(surfaces.COLUMNS)))
@@ -78,7 +83,7 @@ class SegmentationMetrics:
     def select(self, items: Sequence[int], foreground: Sequence[str]) -> "SegmentationMetrics":
         """Return a copy with only these cases and these foreground labels, in the given order."""
         columns = [self.labels[1:].index(label) for label in foreground]
-        selected = SegmentationMetrics(0, [self.labels[0], *foreground])
+        selected = SegmentationMetrics(0, [self.labels[0], *foreground], in_pixels=self.in_pixels)
         selected.table = self.table[list(items)][..., [0, *(column + 1 for column in columns)]]
         selected.surfaces = self.surfaces[np.ix_(items, columns)]
         selected.lesions = self.lesions[np.ix_(items, columns)]
@@ -98,7 +103,7 @@ class SegmentationMetrics:
         hd95 = self.surfaces[..., surfaces.HD95]
         unmatched = zip(self.labels[1:], np.isinf(hd95).sum(0).tolist(), strict=True)
         return {
-            "hd95_mm": self._average_by_label(hd95),
+            self.surface_columns[surfaces.HD95]: self._average_by_label(hd95),
             "surface_dice": self._average_by_label(self.surfaces[..., surfaces.SURFACE_DICE]),
             "unmatched": {label: count for label, count in unmatched if count},
         }

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from common.run.summary_record import Summary
@@ -29,24 +29,38 @@ def has_scribbles(summary: Summary) -> bool:
 
 @dataclass(frozen=True)
 class SurfaceScores:
-    """Means over the cases, by label."""
+    """Means over the cases, by label. Lengths are in mm or, without a spacing, in pixels."""
 
-    hd95_mm: dict[str, float]
     surface_dice: dict[str, float]
     unmatched: dict[str, float]  # the number of cases in which only one mask has the label
-    tolerance_mm: float
+    hd95_mm: dict[str, float] | None = None
+    tolerance_mm: float | None = None
+    hd95_px: dict[str, float] | None = None
+    tolerance_px: float | None = None
 
     @classmethod
-    def from_metrics(cls, meter: SegmentationMetrics, tolerance_mm: float) -> "SurfaceScores":
-        return cls(**meter.compute_surface_scores(), tolerance_mm=tolerance_mm)
+    def from_metrics(cls, meter: SegmentationMetrics, tolerance: float) -> "SurfaceScores":
+        means: dict[str, Any] = meter.compute_surface_scores()
+        if meter.in_pixels:
+            return cls(**means, tolerance_px=tolerance)
+        return cls(**means, tolerance_mm=tolerance)
+
+    @property
+    def tolerance(self) -> float:
+        return self.tolerance_mm or self.tolerance_px or 0.0
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the fields without those of the other unit."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
     def describe(self) -> list[str]:
         """Return a line for each label, for the console."""
         lines = []
+        unit = "mm" if self.tolerance_px is None else "pixels"
         for label, dice in self.surface_dice.items():
-            hd95 = self.hd95_mm.get(label, math.inf)
-            line = f"{label}: HD95 {hd95:.2f} mm, "
-            line += f"surface Dice {dice:.4f} at {self.tolerance_mm:g} mm"
+            hd95 = (self.hd95_mm or self.hd95_px or {}).get(label, math.inf)
+            line = f"{label}: HD95 {hd95:.2f} {unit}, "
+            line += f"surface Dice {dice:.4f} at {self.tolerance:g} {unit}"
             if count := self.unmatched.get(label):
                 line += f"; HD95 leaves out {count} cases where only one mask has it"
             lines.append(line)

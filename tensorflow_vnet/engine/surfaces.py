@@ -12,20 +12,24 @@ from common import watchdog
 from tensorflow_vnet.imaging.label_map import LabelMap, find_enclosing_box
 
 COLUMNS = ("hd95_mm", "surface_dice", "true_ml", "predicted_ml")
+PIXEL_COLUMNS = ("hd95_px", "surface_dice", "true_px", "predicted_px")  # without a spacing
 HD95, SURFACE_DICE, TRUE_ML, PREDICTED_ML = range(len(COLUMNS))
-_ALL_INSIDE = 0b11111111  # the code of a corner whose eight voxels are all in the mask
 _ROUNDING = 1e-6  # relative; the distances have single precision
 _MM3_PER_ML = 1000
 
 
+def name_columns(*, in_pixels: bool) -> tuple[str, ...]:
+    return PIXEL_COLUMNS if in_pixels else COLUMNS
+
+
 def _encode_corners(mask: NDArray[np.bool_]) -> NDArray[np.uint8]:
-    """Return a code for each corner between voxels: a bit for each of the eight that meet there."""
+    """Return a code for each corner between voxels: a bit for each of those that meet there."""
     padded = np.pad(mask, 1).view(np.uint8)
     codes = np.zeros(np.add(mask.shape, 1), np.uint8)
-    # Each of the eight shifted views has, for every corner, one of the voxels that meet there.
-    for x, y, z in itertools.product((slice(None, -1), slice(1, None)), repeat=3):
+    # Each shifted view has, for every corner, one of the voxels that meet there.
+    for view in itertools.product((slice(None, -1), slice(1, None)), repeat=mask.ndim):
         codes <<= 1
-        codes |= padded[x, y, z]
+        codes |= padded[view]
     return codes
 
 
@@ -40,7 +44,8 @@ def _measure_distances(
     image.SetSpacing([float(side) for side in spacing[::-1]])
     field = SimpleITK.SignedMaurerDistanceMap(image, squaredDistance=False, useImageSpacing=True)
     # Cut off the padding. The distances are negative inside `end`, where they count as 0.
-    return np.asarray(SimpleITK.GetArrayViewFromImage(field)[1:-1, 1:-1, 1:-1][start].clip(0))
+    inner = (slice(1, -1),) * end.ndim
+    return np.asarray(SimpleITK.GetArrayViewFromImage(field)[inner][start].clip(0))
 
 
 def _compare_surfaces(
@@ -50,10 +55,15 @@ def _compare_surfaces(
 
     HD95 is the distance within which 95% of a surface's area lies from the other surface, in the
     worse direction. The surface Dice is the share of both areas that lies within `tolerance`.
+    Masks with two axes have outlines in place of surfaces.
     """
-    area_by_code = lookup_tables.create_table_neighbour_code_to_surface_area(spacing)
+    if first.ndim == 2:
+        area_by_code = lookup_tables.create_table_neighbour_code_to_contour_length(spacing)
+    else:
+        area_by_code = lookup_tables.create_table_neighbour_code_to_surface_area(spacing)
+    all_inside = len(area_by_code) - 1  # the code of a corner whose voxels are all in the mask
     corner_codes = [_encode_corners(mask) for mask in (first, second)]
-    surfaces = [(codes != 0) & (codes != _ALL_INSIDE) for codes in corner_codes]
+    surfaces = [(codes != 0) & (codes != all_inside) for codes in corner_codes]
     hd95 = 0.0
     near_area = 0.0
     total_area = 0.0
@@ -71,17 +81,20 @@ def _compare_surfaces(
 
 @watchdog.suspend_timeout()
 def score_labels(
-    predicted: LabelMap, truth: LabelMap, spacing: Any, tolerance: float
+    predicted: LabelMap, truth: LabelMap, spacing: Any, tolerance: float, *, in_pixels: bool = False
 ) -> NDArray[np.float64]:
     """Return an array with a row for each foreground label, and the columns of COLUMNS.
 
     `spacing` and the surface Dice's `tolerance` are in mm. Where only one mask has a label, HD95 is
     infinite. If the truth leaves a label unknown anywhere in the box around it, its surface scores
-    and its true volume are NaN.
+    and its true volume are NaN. With `in_pixels`, lengths are in pixels and volumes count them.
     """
     rows = np.full((truth.table.shape[1] - 1, len(COLUMNS)), np.nan)
-    rows[:, TRUE_ML] = truth.count_voxels_by_label()[1:] * np.prod(spacing) / _MM3_PER_ML
-    rows[:, PREDICTED_ML] = predicted.count_voxels_by_label()[1:] * np.prod(spacing) / _MM3_PER_ML
+    voxel_size = 1 if in_pixels else np.prod(spacing) / _MM3_PER_ML
+    rows[:, TRUE_ML] = truth.count_voxels_by_label()[1:] * voxel_size
+    rows[:, PREDICTED_ML] = predicted.count_voxels_by_label()[1:] * voxel_size
+    # The top and the bottom of a single slice are no surface of what it shows.
+    single_axes = tuple(axis for axis, size in enumerate(truth.codes.shape) if size == 1)[-1:]
     for label, boxes in enumerate(
         zip(truth.find_boxes(), predicted.find_boxes(), strict=True), start=1
     ):
@@ -92,7 +105,10 @@ def score_labels(
             row[TRUE_ML] = np.nan
         elif box and all(boxes):  # both masks have the label
             row[HD95], row[SURFACE_DICE] = _compare_surfaces(
-                truth.is_inside(label, box), predicted.is_inside(label, box), spacing, tolerance
+                truth.is_inside(label, box).squeeze(single_axes),
+                predicted.is_inside(label, box).squeeze(single_axes),
+                np.delete(spacing, list(single_axes)),
+                tolerance,
             )
         elif box:  # only one has it
             row[HD95] = np.inf

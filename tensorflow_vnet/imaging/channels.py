@@ -12,11 +12,12 @@ from typing import Any
 from common.errors import UsageError
 from common.files import read_text
 from tensorflow_vnet.config import INDEX
+from tensorflow_vnet.imaging.files.image_files import are_colours
 from tensorflow_vnet.imaging.labels import fold_name
 from tensorflow_vnet.imaging.sequences import fold_channel_name
 
 # These do not tell one channel from another: this app's default, nnU-Net's normalisations, numbers.
-_GENERIC = re.compile(r"mri?|zscore|nonorm|rescaleto\w+|rgbto\w+|(channel)?\d*")
+_GENERIC = re.compile(r"mri?|grey|zscore|nonorm|rescaleto\w+|rgbto\w+|(channel)?\d*")
 _INDEX_DEPTH = 2  # a task's scans lie in its folder, or in one such as imagesTs
 
 
@@ -73,6 +74,8 @@ def find_order(network: Sequence[str], data: Sequence[str]) -> tuple[int, ...]:
     be in the wrong place and one MRI sequence goes by many names.
     """
     description = f"the network takes {', '.join(network)}, and the data has {', '.join(data)}."
+    if are_colours(network) and are_colours(data):  # under any of their names
+        return tuple(range(len(network)))
     if len(network) != len(data):
         raise UsageError(description)
     order = align(network, data)

@@ -47,6 +47,7 @@ class Labels:
     members: tuple[tuple[int, ...], ...] = ()  # for nnU-Net's regions: the values that each covers
     ignore: int | None = None  # the value of voxels that nobody has labelled
     synonyms: Synonyms = Synonyms()  # what else stands for each label in a user's masks
+    colours: tuple[tuple[int, str], ...] = ()  # for masks in colour: each value, and its #rrggbb
 
     @classmethod
     def from_pairs(cls, pairs: Iterable[tuple[Any, Any]], origin: object) -> "Labels":
@@ -83,6 +84,8 @@ class Labels:
         stored: dict[str, Any] = {"classes": list(self.names), "label_values": list(self.values)}
         if self.are_regions:
             stored["regions"] = {"order": self.order, "members": self.members}
+        if self.colours:
+            stored["label_colours"] = {str(value): colour for value, colour in self.colours}
         return stored
 
     def __len__(self) -> int:

@@ -12,10 +12,12 @@ from scipy import ndimage
 
 from common.run import report
 from tensorflow_vnet.imaging import colours
-from tensorflow_vnet.imaging.files.volumes import Volume
+from tensorflow_vnet.imaging.files.volumes import Volume, find_slice_axis
 from tensorflow_vnet.imaging.label_map import Box, LabelMap
 
 _SIDE = 320  # of each slice's image, in pixels
+_FLAT_SIDE = 640  # of the image of a scan that has one slice
+_FLAT_PERCENTILES = (0.5, 99.5)  # of its values, which span the scale
 _DOT_SIDE = 3  # in pixels
 _DOTTED_WIDTH = 2  # in pixels; a solid outline has 1
 _BODY_PERCENTILES = (10, 99)  # of the brighter voxels, which span the grey scale
@@ -23,12 +25,17 @@ _MARGINS_PER_SCAN = 10  # the scan's longest side over the margin around the for
 _JPEG_QUALITY = 88
 
 
-def _fit_into_square(plane: NDArray[Any], spacing: Any, method: Image.Resampling) -> NDArray[Any]:
-    """Fit a plane into a square in its true proportions, with its second axis upwards."""
+def _resize(plane: NDArray[Any], spacing: Any, side: int, method: Image.Resampling) -> NDArray[Any]:
+    """Give a plane its true proportions and that longer `side`, with its second axis upwards."""
     extent_mm = np.multiply(plane.shape, spacing)
-    size = np.maximum(np.rint(extent_mm / extent_mm.max() * _SIDE), 1).astype(int)
+    size = np.maximum(np.rint(extent_mm / extent_mm.max() * side), 1).astype(int)
     upright = Image.fromarray(plane.T[::-1].astype(np.float32))
-    resized = np.asarray(upright.resize(tuple(size), method))
+    return np.asarray(upright.resize(tuple(size), method))
+
+
+def _fit_into_square(plane: NDArray[Any], spacing: Any, method: Image.Resampling) -> NDArray[Any]:
+    """Resize a plane, and centre it in a square."""
+    resized = _resize(plane, spacing, _SIDE, method)
     margins = [((_SIDE - side) // 2, (_SIDE - side + 1) // 2) for side in resized.shape]
     return np.pad(resized, margins)
 
@@ -79,13 +86,33 @@ def _draw_outlines(image: NDArray[np.uint8], plane: LabelMap, *, dotted: bool) -
     return labels
 
 
-def render_overlay(
-    scan: Volume, names: Sequence[str], solid: LabelMap, dotted: LabelMap | None = None
-) -> str:
-    """Return HTML with a legend and, in each direction, the slice with the most foreground.
+def _draw_single_slice(
+    scan: Volume, solid: LabelMap, dotted: LabelMap | None
+) -> tuple[NDArray[np.uint8], list[int]]:
+    """Return the whole of a scan of one slice, in colour if it has any, and the labels drawn."""
+    axis = find_slice_axis(scan.shape, scan.spacing)
+    assert axis is not None
+    spacing = np.delete(scan.spacing, axis)
+    is_colour = scan.image_info and scan.image_info.is_colour
+    channels = np.moveaxis(scan.voxels.squeeze(axis), 2, 0)[: 3 if is_colour else 1]
+    resized = [_resize(one, spacing, _FLAT_SIDE, Image.Resampling.BILINEAR) for one in channels]
+    values = np.nan_to_num(np.dstack(resized), posinf=0, neginf=0)
+    low, high = np.percentile(values, _FLAT_PERCENTILES)
+    image = np.zeros((*values.shape[:2], 3), np.uint8)
+    image[:] = 255 * ((values - low) / ((high - low) or 1)).clip(0, 1)
 
-    One mask is outlined with solid lines, and another, if it is given, with dots.
-    """
+    drawn_labels = []
+    for mask in filter(None, (solid, dotted)):
+        codes = _resize(mask.codes.squeeze(axis), spacing, _FLAT_SIDE, Image.Resampling.NEAREST)
+        plane = LabelMap(codes.astype(np.intp), mask.table)
+        drawn_labels += _draw_outlines(image, plane, dotted=mask is dotted)
+    return image, drawn_labels
+
+
+def _draw_three_slices(
+    scan: Volume, solid: LabelMap, dotted: LabelMap | None
+) -> tuple[NDArray[np.uint8], list[int]]:
+    """Return the slice with the most foreground in each direction, and the labels drawn."""
     masks = [solid, dotted] if dotted else [solid]
     foreground = solid.is_foreground()
     if dotted and not foreground.any():
@@ -107,14 +134,27 @@ def render_overlay(
             plane = LabelMap(codes, mask.table)
             drawn_labels += _draw_outlines(image, plane, dotted=mask is dotted)
         images.append(image)
+    return np.hstack(images), drawn_labels
 
+
+def render_overlay(
+    scan: Volume, names: Sequence[str], solid: LabelMap, dotted: LabelMap | None = None
+) -> str:
+    """Return HTML with a legend and a scan's only slice, or else three of its slices.
+
+    One mask is outlined with solid lines, and another, if it is given, with dots.
+    """
+    if 1 in scan.shape:
+        image, drawn_labels = _draw_single_slice(scan, solid, dotted)
+        description = "the image with its outlines"
+    else:
+        image, drawn_labels = _draw_three_slices(scan, solid, dotted)
+        description = "a sagittal, a coronal and an axial slice"
     content = io.BytesIO()
-    Image.fromarray(np.hstack(images)).save(content, "jpeg", quality=_JPEG_QUALITY, subsampling=0)
+    Image.fromarray(image).save(content, "jpeg", quality=_JPEG_QUALITY, subsampling=0)
     legend = [
         f'<span style="color:{colours.choose_css(label)}">\u25a0</span> {escape(names[label])}'
         for label in dict.fromkeys(drawn_labels)
     ]
-    image_tag = report.embed_image(
-        content, "jpeg", 'alt="a sagittal, a coronal and an axial slice"'
-    )
+    image_tag = report.embed_image(content, "jpeg", f'alt="{description}"')
     return f"{image_tag}<figcaption>{' '.join(legend)}</figcaption>"

@@ -115,11 +115,12 @@ class Predictor:
         def foreground(logits: Floats) -> Floats:
             return self.labels.compute_foreground_probability(self.labels.to_probabilities(logits))
 
-        return windows.Network(forward, foreground, self.config.batch_size, self.config.mirror)
+        batch_size = 1 if self.config.flat else self.config.batch_size  # its windows are large
+        return windows.Network(forward, foreground, batch_size, self.config.mirror)
 
     def _choose_precision(self, prepared: Floats) -> tuple["Predictor", tuple[str, ...]]:
         """Return the predictor to run a scan's windows with, and a remark if bfloat16 fails."""
-        patch = self.config.input_shape
+        patch = windows.choose_shape(self.config, prepared.shape)
         is_large = windows.count(prepared.shape[:3], patch) >= precision.MIN_WINDOWS
         if not (self.bfloat16_networks and is_large):
             return self, ()
@@ -146,7 +147,7 @@ class Predictor:
             prepared = resampling.prepare_scan(self.config, scan.voxels, scan.spacing)
         chosen, remarks = self._choose_precision(prepared)
         logits = windows.predict_logit_planes(
-            chosen._wrap_for_windows(), prepared, self.config.input_shape
+            chosen._wrap_for_windows(), prepared, windows.choose_shape(self.config, prepared.shape)
         )
 
         def is_foreground(probabilities: Floats) -> NDArray[np.bool_]:

@@ -11,6 +11,7 @@ label, the background first, and says whether the voxel is inside that label, ou
 unknown.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from common.errors import UsageError
-from tensorflow_vnet.config import Config
+from tensorflow_vnet.config import FLAT_AXIS, Config
 from tensorflow_vnet.imaging.files.nifti import MAX_VOXELS, format_spacing
 from tensorflow_vnet.imaging.label_map import UNKNOWN, Box, LabelMap
 
@@ -49,6 +50,11 @@ METHOD = [
     "Resample their softmax linearly to the scan's grid, and take label_values[argmax]. With "
     "largest_component, keep the largest 26-connected part of the foreground, and likewise of "
     "each label whose index is in whole_labels, where 0 is the foreground.",
+    "An image has x to the right, y upwards and a spacing of 1. With flat, a single slice is "
+    "turned to lie along z, and each slice is normalised and resampled on its own: with "
+    "image_side, to the area of a square of that side. The windows then grow to the slice's size, "
+    "rounded up to the strides. A side over 1024 gets the fewest windows up to that size that "
+    "overlap by half.",
     "With regions, the background has no output. Each other has a sigmoid in place of the softmax, "
     "and those over 0.5 are painted with their label_values in regions.order.",
 ]
@@ -57,6 +63,10 @@ METHOD = [
 def compute_planned_shape(config: Config, shape: Sequence[float], spacing: Any) -> tuple[int, ...]:
     """Return the shape that a scan has once it is resampled to the plan's spacing."""
     factors = np.divide(spacing, config.spacing)
+    if config.image_side:
+        factors[:] = config.image_side / np.sqrt(shape[0] * shape[1])
+    if config.flat:
+        factors[FLAT_AXIS] = 1
     # The axis along which the plan has thick slices, or None if it has none.
     axis = config.slice_axis
     if axis is not None:
@@ -69,7 +79,7 @@ def compute_planned_shape(config: Config, shape: Sequence[float], spacing: Any) 
 
 def check_size(config: Config, path: Path, shape: Sequence[int], spacing: Any) -> None:
     """Refuse a scan that would have too many voxels at the plan's spacing."""
-    if np.prod(np.multiply(shape, spacing) / config.spacing) > MAX_VOXELS:
+    if math.prod(compute_planned_shape(config, shape, spacing)) > MAX_VOXELS:
         raise UsageError(
             f"{path} has voxels of {format_spacing(spacing)} mm, so at "
             f"--spacing it would pass the limit of {MAX_VOXELS:,} voxels. Check its header's units."
@@ -144,6 +154,9 @@ def _normalise(config: Config, values: Floats, scheme: str) -> Floats:
 
 def prepare_scan(config: Config, voxels: Floats, spacing: Any) -> Floats:
     """Normalise each channel of (x, y, z, channel), and resample it to the plan's spacing."""
+    if config.flat and voxels.shape[FLAT_AXIS] > 1:  # each slice as if it were an image
+        slices = np.split(voxels, voxels.shape[FLAT_AXIS], FLAT_AXIS)
+        return np.concatenate([prepare_scan(config, one, spacing) for one in slices], FLAT_AXIS)
     shape = compute_planned_shape(config, voxels.shape[:3], spacing)
     channels = []
     for channel, scheme in enumerate(config.normalization):

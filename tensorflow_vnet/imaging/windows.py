@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common import watchdog
+from tensorflow_vnet.config import Config
 
 Floats = NDArray[np.float32]
 Window = tuple[int, ...]  # along each axis, its index among the windows
@@ -29,6 +30,7 @@ _SIGMAS_PER_WINDOW = 8  # a window's side over the standard deviation of its wei
 _DENSE_STEP = 0.5  # between windows, as a share of their side
 _SPARSE_STEP = 0.75  # takes a third of the time
 _MAX_DENSE_WINDOWS = 256  # a scan that needs more takes the sparse step
+_MAX_FLAT_SIDE = 1024
 
 
 class Network(NamedTuple):
@@ -68,6 +70,24 @@ def _find_starts(shape: Sequence[int], patch: Sequence[int]) -> list[list[int]]:
     if math.prod(map(len, dense)) <= _MAX_DENSE_WINDOWS:
         return dense
     return [_spread_starts(size, side, _SPARSE_STEP) for size, side in axes]
+
+
+def choose_shape(config: Config, shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the shape of the windows for a prepared scan: the training's patch, unless it is flat.
+
+    A flat network takes a whole slice at once, which spares the overlap. A side too long for that
+    is cut into the fewest windows that overlap by half.
+    """
+    if not config.flat:
+        return config.input_shape
+    sides = []
+    for size, patch_side, multiple in zip(
+        shape[:2], config.input_shape, config.multiples, strict=False
+    ):
+        half_windows = max(2, math.ceil(2 * size / _MAX_FLAT_SIDE))
+        side = math.ceil(2 * size / half_windows / multiple) * multiple
+        sides.append(max(side, patch_side))
+    return (*sides, 1)
 
 
 def count(shape: Sequence[int], patch: Sequence[int]) -> int:

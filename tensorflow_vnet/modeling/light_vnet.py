@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from tensorflow_vnet.config import Config
+from tensorflow_vnet.config import FLAT_AXIS, Config
 from tensorflow_vnet.imaging.labels import Labels
 from tensorflow_vnet.modeling.vnet import DOUBLE, HALVE, WEIGHT_STREAM, Unit
 
 _BACKGROUND_LOGIT = 3.0  # most voxels are background, which then takes no steps to learn
+_SLICES_RANK = 4  # batch, x, y, channel
 
 
 class Convolution(tf.Module):
@@ -18,6 +19,8 @@ class Convolution(tf.Module):
 
     `scale` is 1 to keep the input's size, HALVE to shrink it or DOUBLE to enlarge it. The last two
     take the kernel's size as their stride, so an axis with a size of 1 stays as it is.
+
+    Slices (batch, x, y, channel) get a 2-D convolution, for which the first size must be 1.
     """
 
     def __init__(
@@ -42,14 +45,20 @@ class Convolution(tf.Module):
 
     def __call__(self, x: tf.Tensor) -> tf.Tensor:
         kernel = tf.cast(self.kernel, x.dtype)
-        strides = [1, *self.kernel.shape[:3], 1]
+        convolve = tf.nn.conv3d
+        convolve_transposed = tf.nn.conv3d_transpose
+        if x.shape.rank == _SLICES_RANK:
+            kernel = tf.squeeze(kernel, 0)
+            convolve = tf.nn.conv2d
+            convolve_transposed = tf.nn.conv2d_transpose
+        strides = [1, *kernel.shape[:-2], 1]
         if self.scale > 1:
-            enlarged = [tf.shape(x)[axis] * strides[axis] for axis in range(4)]
+            enlarged = [tf.shape(x)[axis] * stride for axis, stride in enumerate(strides[:-1])]
             shape = tf.stack([*enlarged, self.outputs])
-            return tf.nn.conv3d_transpose(x, kernel, shape, strides, "VALID")
+            return convolve_transposed(x, kernel, shape, strides, "VALID")
         if self.scale < 1:
-            return tf.nn.conv3d(x, kernel, strides, "VALID")
-        return tf.nn.conv3d(x, kernel, [1] * 5, "SAME")
+            return convolve(x, kernel, strides, "VALID")
+        return convolve(x, kernel, [1] * len(strides), "SAME")
 
 
 class Level(tf.Module):
@@ -95,6 +104,9 @@ class LightVNet(tf.Module):
         # Thick slices go first: oneDNN is over twice as fast when the last axis is a long one.
         # `config.multiples` has each axis's total stride, which is smallest across thick slices.
         self.axes = tuple(np.argsort(config.multiples, kind="stable").tolist())
+        self.is_flat = config.flat
+        if self.is_flat:
+            self.axes = (FLAT_AXIS, 0, 1)
         strides = [self._parse_sizes(digits) for digits in config.strides]
         kernels = [self._parse_sizes(digits) for digits in config.kernels]
 
@@ -124,15 +136,26 @@ class LightVNet(tf.Module):
         """Turn a digit for each of x, y and z, such as "221", into sizes along `self.axes`."""
         return [int(digits[axis]) for axis in self.axes]
 
-    def __call__(self, volumes: tf.Tensor, *, training: bool = False) -> tf.Tensor:
-        order = [0, *(axis + 1 for axis in self.axes), 4]  # the batch and the channels stay
-        skips = [self.first(tf.transpose(volumes, order), training=training)]
+    def _run_levels(self, x: tf.Tensor, *, training: bool) -> tf.Tensor:
+        skips = [self.first(x, training=training)]
         for level in self.down:
             skips.append(level(skips[-1], None, training=training))
         x = skips.pop()
         for level in self.up:
             x = level(x, skips.pop(), training=training)
         x = self.enlarge(x, training=training) + skips.pop()
-        logits = self.output(self.last(x, training=training))
+        return self.output(self.last(x, training=training))
+
+    def _run_on_slices(self, volumes: tf.Tensor, *, training: bool) -> tf.Tensor:
+        """Run the levels on (batch, z, x, y, channel), with each slice as an image of a batch."""
+        batch, slices, x, y = (tf.shape(volumes)[axis] for axis in range(4))
+        images = tf.reshape(volumes, [batch * slices, x, y, volumes.shape[-1]])
+        logits = self._run_levels(images, training=training)
+        return tf.reshape(logits, [batch, slices, x, y, self.output.convolution.outputs])
+
+    def __call__(self, volumes: tf.Tensor, *, training: bool = False) -> tf.Tensor:
+        order = [0, *(axis + 1 for axis in self.axes), 4]  # the batch and the channels stay
+        run = self._run_on_slices if self.is_flat else self._run_levels
+        logits = run(tf.transpose(volumes, order), training=training)
         # Undo the first transposition.
         return tf.transpose(logits, np.argsort(order).tolist())

@@ -74,7 +74,7 @@ def draw_pose(config: Config, random: np.random.Generator) -> Pose:
     return Pose(np.asarray(rotation_in_voxels * scales * flips), shift)
 
 
-def _apply_gamma(values: NDArray[np.float32], gamma: float) -> NDArray[np.float32]:
+def apply_gamma(values: NDArray[np.float32], gamma: float) -> NDArray[np.float32]:
     """Change the contrast by a power curve, and keep the mean and the standard deviation."""
     curved = ((values - values.min()) / float(np.ptp(values))) ** gamma
     return np.asarray((curved - curved.mean()) * (values.std() / curved.std()) + values.mean())
@@ -95,7 +95,7 @@ def vary_intensities(
         values = ndimage.gaussian_filter(values, sigmas, truncate=_BLUR_RADIUS)
     if random.random() < _GAMMA_PROBABILITY and np.ptp(values) > 0:
         gamma = float(np.exp(strength * random.uniform(-_MAX_LOG_GAMMA, _MAX_LOG_GAMMA)))
-        values = _apply_gamma(values, gamma)
+        values = apply_gamma(values, gamma)
     if random.random() < _NOISE_PROBABILITY:
         noise = random.standard_normal(values.shape, np.float32)
         values = values + noise * random.uniform(0, _MAX_NOISE_DEVIATION)

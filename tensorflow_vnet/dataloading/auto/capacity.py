@@ -11,12 +11,15 @@ STEPS = 2500  # on a CPU, for a few labels
 _FEW_LABELS = 6  # beyond these, the steps grow with the square root of the number of labels
 
 _CPU_PATCH_VOXELS = 1 << 17
+_CPU_PATCH_PIXELS = 192 * 192
 _CPU_FIRST_WIDTH = 16
 _CPU_LATER_WIDTHS = (32, 64, 96, 128)
 
 _GPU_STEPS_FACTOR = 4
 _GPU_WIDTHS = (32, 64, 128, 256, 320, 320)
 _GPU_MAX_BATCH_VOXELS = 1 << 23
+_GPU_MAX_PATCH_PIXELS = 512 * 512
+_GPU_MAX_FLAT_BATCH_SIZE = 12
 _USABLE_MEMORY_SHARE = 0.6  # the rest is for cuDNN's workspace and for fragments
 # What a voxel of a batch takes in a training step:
 _BYTES_PER_CHANNEL = 120  # of the network's first level, in 16 bits
@@ -28,6 +31,7 @@ class Capacity(NamedTuple):
     batch_voxels: int
     widths: tuple[int, ...]  # the channels of each level of the deepest network allowed
     steps: int
+    max_batch_size: int = 4
 
 
 def estimate(gpu_bytes: int, label_count: int, *, is_16_bit: bool = True) -> Capacity:
@@ -52,3 +56,11 @@ def estimate(gpu_bytes: int, label_count: int, *, is_16_bit: bool = True) -> Cap
     fitting_voxels = int(_USABLE_MEMORY_SHARE * gpu_bytes / bytes_per_voxel)
     batch_voxels = min(fitting_voxels, _GPU_MAX_BATCH_VOXELS)
     return Capacity(batch_voxels // 2, batch_voxels, _GPU_WIDTHS, _GPU_STEPS_FACTOR * steps)
+
+
+def flatten(limits: Capacity, *, has_gpu: bool) -> Capacity:
+    """Return the limits for a flat plan. Its patches have fewer voxels, so a GPU takes more."""
+    if not has_gpu:
+        return limits._replace(patch_voxels=_CPU_PATCH_PIXELS)
+    patch_pixels = min(limits.patch_voxels, _GPU_MAX_PATCH_PIXELS)
+    return limits._replace(patch_voxels=patch_pixels, max_batch_size=_GPU_MAX_FLAT_BATCH_SIZE)

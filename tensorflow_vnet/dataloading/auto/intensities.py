@@ -16,7 +16,7 @@ import numpy as np
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.auto.survey import Measures
 from tensorflow_vnet.dataloading.task import Task
-from tensorflow_vnet.imaging.files import profiles
+from tensorflow_vnet.imaging.files import image_files, profiles
 
 _AIR_TO_BONE_HU = (-1024.0, 2000.0)
 _MIN_SPREAD_HU = 30.0  # smaller differences are mostly noise
@@ -86,7 +86,9 @@ def choose_normalization(task: Task, measures: Sequence[Measures]) -> tuple[str,
     ct_scheme = _choose_ct_scheme(measures, ct_channels)
     # `filled` is the share of a scan that lies in the box around its voxels that are not 0.
     is_mostly_zeros = np.median([case.filled for case in measures]) < _MIN_FILLED_SHARE
-    other_scheme = "nonzero" if is_mostly_zeros else "zscore"
+    # In a photo, 0 is only the darkest value of one colour.
+    is_colour = image_files.are_colours(task.modalities)
+    other_scheme = "nonzero" if is_mostly_zeros and not is_colour else "zscore"
     return tuple(ct_scheme if profiles.is_ct(name) else other_scheme for name in task.modalities)
 
 

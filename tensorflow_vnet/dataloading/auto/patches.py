@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from common import machine
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading.auto import augmentation, prepared_cases
+from tensorflow_vnet.dataloading.auto import augmentation, flat_augmentation, prepared_cases
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.cases import Batch
 
@@ -74,6 +74,20 @@ def _warp(values: Any, matrix: Any, origin: Any, shape: Any, interpolator: int) 
     return SimpleITK.GetArrayFromImage(resample.Execute(SimpleITK.GetImageFromArray(values)))
 
 
+def _vary_values(
+    config: Config, patch: NDArray[np.float32], random: np.random.Generator, *, is_colour: bool
+) -> NDArray[np.float32]:
+    """Return a patch with random changes: of a photo's colours together, or of each channel."""
+    if is_colour and config.flat:
+        return flat_augmentation.vary_colour_image(patch, random)
+    channels = []
+    for values, scheme in zip(np.moveaxis(patch, 3, 0), config.normalization, strict=True):
+        is_ct = scheme.startswith("ct")
+        values = np.ascontiguousarray(values)
+        channels.append(augmentation.vary_intensities(config, values, random, is_ct=is_ct))
+    return np.stack(channels, -1)
+
+
 def read_patch(
     config: Config, train: SurveyedCases, item: int, random: np.random.Generator
 ) -> Batch:
@@ -85,7 +99,8 @@ def read_patch(
     centre = _draw_centre(config, mask.shape, points, random)
     matrix = np.eye(3)
     if config.augment:
-        matrix, shift = augmentation.draw_pose(config, random)
+        draw_pose = flat_augmentation.draw_pose if config.flat else augmentation.draw_pose
+        matrix, shift = draw_pose(config, random)
         centre += shift
 
     # Only the box that the rotated patch reaches is read from the disk.
@@ -97,20 +112,17 @@ def read_patch(
     # Where the patch's first voxel lies within that box.
     origin = centre - matrix @ half_patch - start
 
-    channels = []
-    for channel, scheme in enumerate(config.normalization):
-        values = scan[box][..., channel].astype(np.float32)
-        values = _warp(values, matrix, origin, shape, SimpleITK.sitkLinear)
-        if config.augment:
-            is_ct = scheme.startswith("ct")
-            values = augmentation.vary_intensities(config, values, random, is_ct=is_ct)
-        channels.append(values)
+    channels = [
+        _warp(values.astype(np.float32), matrix, origin, shape, SimpleITK.sitkLinear)
+        for values in np.moveaxis(scan[box], 3, 0)
+    ]
+    patch = np.stack(channels, -1)
+    if config.augment:
+        patch = _vary_values(config, patch, random, is_colour=train.is_colour)
     codes = _warp(mask[box], matrix, origin, shape, SimpleITK.sitkNearestNeighbor)
     # An odd number of flips makes a mirror image, in which left and right labels swap.
     is_mirrored = bool(np.linalg.det(matrix) < 0)
-    return np.stack(channels, -1), train.targets.translate_codes(
-        item, codes, is_mirrored=is_mirrored
-    )
+    return patch, train.targets.translate_codes(item, codes, is_mirrored=is_mirrored)
 
 
 def _make_batch(config: Config, train: SurveyedCases, number: int) -> Batch:

@@ -8,6 +8,8 @@ Each step builds on those before it, and leaves a setting alone if the user has 
 4. The intensities of the labelled voxels decide each channel's normalisation (intensities.py).
 5. Patches are mirrored unless a label keeps to one side and has no twin (symmetry.py).
 
+Images, and scans of one slice, get a *flat* plan, whose second step is in flat_geometry.py.
+
 `measures` has what survey.py measured in each case. *Twins* are two labels that swap in a mirror
 image, such as the kidneys. `config.origins` says where each setting came from, and lacks those that
 have their defaults.
@@ -18,12 +20,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from common import settings
 from common.errors import UsageError
 from tensorflow_vnet.config import PLAN, Config
 from tensorflow_vnet.dataloading.auto import (
     capacity,
+    flat_geometry,
     geometry,
     intensities,
     survey,
@@ -38,7 +42,6 @@ from tensorflow_vnet.imaging.label_map import UNKNOWN
 
 EPOCH_STEPS = 250
 _MIN_BATCH_SIZE = 2
-_MAX_BATCH_SIZE = 4
 _SCRIBBLE_SMOOTHNESS = 2.0  # the weight of the loss that lets scribbles spread to the borders
 _MAX_SCRIBBLE_BORDER_SHARE = 0.2  # of the foreground's surface that borders on labelled voxels
 
@@ -98,17 +101,30 @@ def _choose_schedule(config: Config, planned_steps: int) -> dict[str, Any]:
     return {"epochs": epochs, "epoch_steps": math.ceil(steps / epochs)}
 
 
+def _plan_geometry(
+    config: Config, measures: Sequence[Measures], max_voxels: int
+) -> tuple[Config, NDArray[np.float64]]:
+    """Return the config with its spacing, and the sides of a patch of at most `max_voxels`."""
+    if config.flat:
+        if "spacing" not in config.origins:
+            image_side = flat_geometry.choose_image_side(measures, max_voxels)
+            config = _propose(config, image_side=image_side)
+        spacing = flat_geometry.choose_spacing(config, measures, max_voxels)
+        config = _propose(config, spacing=spacing)
+        return config, flat_geometry.choose_patch(config, measures, max_voxels)
+    scan = geometry.find_typical_scan(measures)
+    config = _propose(config, spacing=geometry.choose_spacing(scan, measures, max_voxels))
+    return config, geometry.choose_patch(config, scan, measures, max_voxels)
+
+
 def _plan_network(config: Config, measures: Sequence[Measures], limits: Capacity) -> Config:
     """Choose the spacing, the patch and the batch, and the network's levels to suit them.
 
     Return the config with those settings. `limits` are the sizes that the device allows.
     """
-    scan = geometry.find_typical_scan(measures)
-    config = _propose(config, spacing=geometry.choose_spacing(scan, measures, limits.patch_voxels))
+    config, patch = _plan_geometry(config, measures, limits.patch_voxels)
     if "input_shape" in config.origins:
         patch = np.array(config.input_shape, float)
-    else:
-        patch = geometry.choose_patch(config, scan, measures, limits.patch_voxels)
     config = _propose(config, strides=topology.choose_strides(config, patch, len(limits.widths)))
 
     # `config.multiples` has the product of all strides along each axis.
@@ -120,7 +136,7 @@ def _plan_network(config: Config, measures: Sequence[Measures], limits: Capacity
     return _propose(
         config,
         input_shape=input_shape,
-        batch_size=min(max(_MIN_BATCH_SIZE, fitting_patches), _MAX_BATCH_SIZE),
+        batch_size=min(max(_MIN_BATCH_SIZE, fitting_patches), limits.max_batch_size),
         kernels=topology.choose_kernels(config),
         widths=topology.choose_widths(limits.widths, levels=len(config.strides) + 1),
     )
@@ -131,12 +147,26 @@ def _plan_mirroring(config: Config, task: Task, measures: Sequence[Measures]) ->
     twins = symmetry.find_twins(measures, are_scribbles=are_scribbles(measures))
     # `twins` is None if a mirror image would mislead, and empty if no labels need to swap.
     can_mirror = twins is not None or bool(config.twins)
-    config = _propose(config, flip_axes=("x",) if can_mirror else ("none",))
+    flip_axes = ["x"] if can_mirror else ["none"]
+    # An image has no upright if no label keeps to a side in either direction.
+    if config.flat and twins == [] and not config.twins and symmetry.find_twins(measures, 1) == []:
+        flip_axes.append("y")
+    config = _propose(config, flip_axes=flip_axes)
     # Twins swap only in a flip along x, axis 0. The setting holds their values in a mask file.
     if twins and config.flipped_axes == [0]:
         config = _propose(config, twins=[task.labels.values[index] for index in twins])
     task.labels.swap_twins(config.twins)  # refuses a wrong --twins
     return _propose(config, mirror=config.augment and "x" in config.flip_axes)
+
+
+def _check_units(measures: Sequence[Measures]) -> None:
+    """Refuse cases of which some are in mm and others in pixels, since no spacing suits both."""
+    count = sum(case.has_spacing for case in measures)
+    if 0 < count < len(measures):
+        raise UsageError(
+            f"{count} of the {len(measures)} scans state their spacing, and the others do not. "
+            'Give each TIFF stack a file CASE.json that holds {"spacing": [Z, Y, X]} in mm.'
+        )
 
 
 def plan(
@@ -153,6 +183,12 @@ def plan(
         label_count=len(task.labels),
         is_16_bit=config.use_amp or bool(config.bfloat16),
     )
+    _check_units(measures)
+    if flat_geometry.are_images(measures) and not config.spans_slices:
+        config = _propose(config, flat=True)
+    if config.flat:
+        limits = capacity.flatten(limits, has_gpu=bool(gpu))
+        measures = list(map(flat_geometry.lay_flat, measures))
     config = _plan_network(config, measures, limits)
     config = _propose(
         config,
@@ -175,7 +211,8 @@ def plan(
 
 def to_json(config: Config) -> dict[str, Any]:
     """Return the plan's settings, without those that do not apply."""
-    unused = {name for name in ("twins", "smoothness", "use_amp") if not getattr(config, name)}
+    optional = ("flat", "image_side", "twins", "smoothness", "use_amp")
+    unused = {name for name in optional if not getattr(config, name)}
     if not any(scheme.startswith("ct") for scheme in config.normalization):
         unused |= {"ct_window", "ct_statistics"}
     names = [name for name in PLAN if name not in unused]

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ from tensorflow_vnet.dataloading import cases
 from tensorflow_vnet.dataloading.auto import prepared_cases
 from tensorflow_vnet.dataloading.targets import Targets
 from tensorflow_vnet.dataloading.task import Case, Task
-from tensorflow_vnet.imaging.files import masks, profiles, volumes
+from tensorflow_vnet.imaging.files import image_files, masks, profiles, volumes
 from tensorflow_vnet.imaging.files.profiles import Profile
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume, skip_or_raise
 from tensorflow_vnet.imaging.label_map import (
@@ -48,7 +48,7 @@ BOX_SIDES = slice(5, 8)  # mm
 SECOND_PART = 8  # the size of its second largest connected part over that of the largest
 _FIGURE_COUNT = 9
 
-_CACHE_VERSION = 5  # of what is stored in the cache, and of how it is computed
+_CACHE_VERSION = 7  # of what is stored in the cache, and of how it is computed
 _SAMPLES = 2000  # of a case's foreground intensities
 _MAX_SPECK_VOXELS = 3  # that an annotator's slip may leave apart from a structure
 _VOXELS_AT_ONCE = 170_000_000  # over all threads; each voxel takes about 20 bytes meanwhile
@@ -67,10 +67,12 @@ class Measures(NamedTuple):
     borders: list[list[int]]  # as `_count_border_faces` counts them
     table: list[list[int]]  # of its mask: for each code, the state of each label
     presence: list[int]  # by label: INSIDE if the mask has it, else OUTSIDE, or UNKNOWN if undrawn
+    has_spacing: bool = True  # otherwise, lengths are in pixels
+    is_movie: bool = False  # its slices are points in time
 
     @property
     def profile(self) -> Profile:
-        return Profile(self.spacing, self.intensities, self.mended)
+        return Profile(self.spacing, self.intensities, self.mended, self.has_spacing)
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class SurveyedCases:
     skipped: int = 0
     folders: list[Path] = field(default_factory=list)
     targets: Targets | None = None
+    is_colour: bool = False  # the channels are red, green and blue
 
     def __len__(self) -> int:
         return len(self.cases)
@@ -96,12 +99,15 @@ class SurveyedCases:
         return [case.presence for case in self.measures]
 
 
-def _measure_label(inside: NDArray[np.bool_], box: Box, spacing: Any) -> list[float]:
+def _measure_label(inside: NDArray[np.bool_], box: Box, scan: Volume) -> list[float]:
     """Return the figures of a label, given its box and which voxels of that box are in it."""
+    spacing = scan.spacing
     volume_mm3 = inside.sum() * spacing.prod()
     padded = np.pad(inside, 1)
     # The surface is made of the voxel faces where the label begins or ends along an axis.
     face_counts = [np.count_nonzero(np.diff(padded, axis=axis)) for axis in range(3)]
+    if 1 in scan.shape:  # a single slice shows only the label's outline
+        face_counts[scan.shape.index(1)] = 0
     surface_mm2 = np.dot(face_counts, spacing.prod() / spacing)
     box_centre = [(span.start + span.stop) / 2 for span in box] * spacing
     box_sides = inside.shape * spacing
@@ -184,7 +190,7 @@ def measure(task: Task, case: Case) -> Measures:
             label_figures.append(None)
             continue
         inside = mask.is_inside(label, box)
-        label_figures.append(_measure_label(inside, box, scan.spacing))
+        label_figures.append(_measure_label(inside, box, scan))
         quartiles.append(_measure_quartiles(scan.voxels[box][inside]))
 
     foreground_box = find_enclosing_box(boxes)
@@ -201,6 +207,8 @@ def measure(task: Task, case: Case) -> Measures:
         borders=_count_border_faces(mask, foreground_box) if foreground_box else [[0, 0]] * 3,
         table=mask.table.tolist(),
         presence=mask.find_presence(),
+        has_spacing=scan.has_spacing,
+        is_movie=bool(scan.image_info and scan.image_info.is_movie),
     )
 
 
@@ -275,6 +283,7 @@ def _prepare_with_cache(config: Config, task: Task, case: Case) -> Path:
         prepared_cases.write_case(config, turned.voxels, turned.spacing, mask, folder)
 
     plan = [config.spacing, config.normalization, config.ct_window, config.ct_statistics]
+    plan += [config.flat, config.image_side]
     return cache.open_entry("prepared-scan", [*plan, *_make_cache_key(task, case)], write_case)
 
 
@@ -294,4 +303,5 @@ def prepare_cases(
             raise result
         folders.append(result)
     targets = Targets(task.labels, [case.table for case in surveyed.measures], config.twins)
-    return replace(surveyed, folders=folders, targets=targets)
+    is_colour = image_files.are_colours(task.modalities)
+    return replace(surveyed, folders=folders, targets=targets, is_colour=is_colour)

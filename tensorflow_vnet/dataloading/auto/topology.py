@@ -56,8 +56,10 @@ def choose_kernels(config: Config) -> tuple[str, ...]:
     """Return each level's kernel size along x, y and z, given the strides.
 
     Along an axis it is 1, and 3 from the first level at which that axis is about as fine as the
-    others. The deepest level convolves along all axes.
+    others. The deepest level convolves along all axes. A flat plan has 331 at every level.
     """
+    if config.flat:
+        return ("331",) * (len(config.strides) + 1)
     spacing = np.array(config.spacing)
     is_convolved = np.zeros(3, bool)
     kernels = []

@@ -180,6 +180,8 @@ def align(channel: Volume, scan: Volume, *, assume_aligned: bool = False) -> Vol
 
     With `assume_aligned`, the headers' coordinates are trusted, whatever speaks against them.
     """
+    if channel.image_info or scan.image_info:
+        return placement.lay_on_pixels(channel, scan)
     frames = {_get_frame_of_reference(channel), _get_frame_of_reference(scan)} - {""}
     if len(frames) > 1 and not assume_aligned:
         raise _refuse(channel, scan, "their frames of reference differ", can_be_assumed=True)

@@ -55,6 +55,18 @@ def find_data_files(path: Path) -> list[Path]:
     return [path.parent / name.decode(errors="replace") for name in names]
 
 
+def parse_unit(written: str) -> float | None:
+    """Return the mm in a unit of length, or None for a word such as pixel. Refuse any other."""
+    # Shorten a name such as Millimetres to mm.
+    unit = re.sub("met(er|re)", "m", written.casefold().removesuffix("s"))
+    for prefix, letter in _PREFIXES.items():
+        if unit == f"{prefix}m":
+            unit = f"{letter}m"
+    if unit not in _MILLIMETRES and unit not in _NO_UNITS:
+        raise ValueError(f"its unit of length, {written}, is unknown")
+    return _MILLIMETRES.get(unit)
+
+
 def read_unit(path: Path) -> tuple[float, bytes]:
     """Return an NRRD file's unit of length in mm, and the header line that states it.
 
@@ -67,15 +79,7 @@ def read_unit(path: Path) -> tuple[float, bytes]:
     line = _UNITS.search(header)
     if not line:
         return 1, b""
-    written = line.group(1).decode(errors="replace")
-    # Shorten a name such as Millimetres to mm.
-    unit = re.sub("met(er|re)", "m", written.casefold().removesuffix("s"))
-    for prefix, letter in _PREFIXES.items():
-        if unit == f"{prefix}m":
-            unit = f"{letter}m"
-    if unit not in _MILLIMETRES and unit not in _NO_UNITS:
-        raise ValueError(f"its unit of length, {written}, is unknown")
-    return _MILLIMETRES.get(unit, 1), line[0]
+    return parse_unit(line.group(1).decode(errors="replace")) or 1, line[0]
 
 
 def _get_affine(image: Any) -> NDArray[np.float64]:

@@ -20,8 +20,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from common.data.folders import walk
-from tensorflow_vnet.imaging.files import dicom, itk_files, silence, structure_sets, volumes
+from tensorflow_vnet.imaging.files import (
+    dicom,
+    image_files,
+    image_masks,
+    itk_files,
+    silence,
+    structure_sets,
+    volumes,
+)
 from tensorflow_vnet.imaging.files.placement import place_on_grid
 from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
@@ -35,6 +42,7 @@ _ROUNDING = 0.01  # how far a value may lie from a whole number
 _MAX_SCALE_STEP = 0.25  # of scaled integers, up to which it counts as rounding too
 _MIN_BACKGROUND_SHARE = 0.3  # of the voxels, in a one-hot mask
 _MAX_NAMED_VALUES = 5  # in an error
+_ONE_STRUCTURE = Labels(("background", "structure"), (0, 1))
 
 
 class _Segment(NamedTuple):
@@ -67,7 +75,7 @@ def require_integer_values(mask: Volume) -> NDArray[np.uint16]:
 
 def find_organ_files(folder: Path) -> dict[str, Path]:
     """Return the files of a folder with a mask for each organ, by the organs' names."""
-    names = walk(folder, volumes.SUFFIXES, others=Counter())
+    names = volumes.list_files(folder, others=Counter())
     return {volumes.strip_extension(Path(name).name): folder / name for name in names}
 
 
@@ -103,9 +111,18 @@ def read_structure_names(*paths: Path) -> dict[str, int | None]:
     return names
 
 
-def _read_on_grid(path: Path, scan: Volume, rules: Rules) -> Volume:
-    """Read a mask's file, and lay it on the axes and the grid of its scan."""
-    return place_on_grid(volumes.read(path, is_literal=rules.is_literal), scan, rules.mask_geometry)
+def _read_on_grid(
+    path: Path, scan: Volume, rules: Rules, labels: Labels = _ONE_STRUCTURE
+) -> Volume:
+    """Read a mask's file, and lay it on the axes and the grid of its scan.
+
+    The pixels of an image are turned into the values of `labels`.
+    """
+    if image_files.is_image(path):
+        mask = image_masks.read(path, labels)
+    else:
+        mask = volumes.read(path, is_literal=rules.is_literal)
+    return place_on_grid(mask, scan, rules.mask_geometry)
 
 
 def _take_channel(mask: Volume, channel: int) -> Volume:
@@ -291,6 +308,8 @@ def read(
     Structures are matched to the labels by name if any name matches, and else by value or channel.
     """
     mended: Counter[str] = Counter()
+    if not paths:  # the scan is all background
+        return LabelMap.from_indices(np.zeros(scan.shape, np.uint8), len(labels)), mended
     names = read_structure_names(*paths)
     label_names = set(map(fold_name, labels.names[1:]))
     # If any structure is named after a label, one called "ignore" is read too, as unlabelled
@@ -311,7 +330,8 @@ def read(
         cause = f"its structures are {listed}, and the labels {', '.join(labels.names[1:])}"
         raise BadFileError(path, cause)
 
-    mask = _read_on_grid(path, scan, rules)
+    mask = _read_on_grid(path, scan, rules, labels)
+    mended.update(mask.mended)
     if mask.voxels.shape[3] == 1:
         decode = _merge_values if labels.synonyms.merges_values else _decode_values
         return decode(mask, labels), mended

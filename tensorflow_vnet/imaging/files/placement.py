@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from nibabel import orientations
 
-from tensorflow_vnet.imaging.files import volumes
+from tensorflow_vnet.imaging.files import image_files, volumes
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 
 _TAKE_SCANS = "If it was drawn on the scan's voxels, pass --mask-geometry scan"
@@ -93,11 +93,28 @@ def find_on_grid(mask: Volume, scan: Volume) -> Volume | None:
     return mask if is_same else None
 
 
+def lay_on_pixels(mask: Volume, scan: Volume) -> Volume:
+    """Return a mask pixel for pixel on its scan, one of which is an image and has no geometry.
+
+    A mask belongs to the upright image, unless its sides fit only the image as it is stored.
+    """
+    if mask.stored_shape != scan.stored_shape and mask.image_info and scan.image_info:
+        pixels = image_files.turn_upright(mask.as_stored(mask.voxels), scan.image_info.orientation)
+        if pixels.shape[:3] == scan.stored_shape:
+            turned = volumes.create_from_image(mask.path, pixels, mask.image_info)
+            mask = replace(turned, mended=mask.mended)
+    if mask.stored_shape != scan.stored_shape:
+        raise BadFileError(mask.path, _describe_mismatch(mask, scan))
+    return mask.reorient(scan.turn)
+
+
 def place_on_grid(mask: Volume, scan: Volume, geometry: str = "own") -> Volume:
     """Return a mask on its scan's axes and grid, and refuse one that lies elsewhere.
 
     With the `geometry` "scan", the mask's own is passed over, and only the shapes must agree.
     """
+    if mask.image_info or scan.image_info:
+        return lay_on_pixels(mask, scan)
     if geometry == "scan":
         # Swap and flip the axes of the mask's file just as those of the scan's file were.
         mask = mask.reorient(scan.turn)

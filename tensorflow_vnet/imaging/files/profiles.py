@@ -48,6 +48,8 @@ _MENDING_NOTES = {
         "In {cases} cases, structures are drawn on another series than the first channel, and are "
         "resampled to it"
     ),
+    "colour": "{cases} colour images are read as grey, since the network takes one channel",
+    "blurred": "{cases} masks have blurred borders, which are cut at half their brightness",
     "skipped slices": (
         "In {cases} cases, structures are drawn on only some of their slices. The {total} slices "
         "between them are interpolated"
@@ -63,6 +65,7 @@ class Profile(NamedTuple):
     spacing: list[float]
     intensities: list[list[float]]  # each channel's percentiles 0.5, 50 and 99.5
     mended: Mapping[str, int] = {}  # as in its volume
+    has_spacing: bool = True  # otherwise, `spacing` is in pixels
 
 
 def _thin_out(voxels: Any) -> Any:
@@ -77,7 +80,7 @@ def measure_scan(scan: Volume) -> Profile:
     for channel in np.moveaxis(_thin_out(scan.voxels), 3, 0):
         finite = channel[np.isfinite(channel)]
         intensities.append(np.percentile(finite if len(finite) else [0], _PERCENTILES).tolist())
-    return Profile(scan.spacing.round(6).tolist(), intensities, dict(scan.mended))
+    return Profile(scan.spacing.round(6).tolist(), intensities, dict(scan.mended), scan.has_spacing)
 
 
 def looks_like_ct(intensities: Sequence[float]) -> bool:
@@ -107,11 +110,14 @@ def summarise_ranges(config: Config, profiles: Sequence[Profile]) -> dict[str, A
     spacings = np.array([reorient_spacing(scan.spacing, config.slice_axis) for scan in profiles])
     intensities = np.array([scan.intensities for scan in profiles])
     slice_axes = {volumes.slice_axis(scan.spacing) for scan in profiles}
-    return {
+    ranges: dict[str, Any] = {
         "spacing": [spacings.min(0).tolist(), spacings.max(0).tolist()],
         "intensities": [intensities.min(0).tolist(), intensities.max(0).tolist()],
         "planes": [plane for axis, plane in enumerate(PLANES) if axis in slice_axes],
     }
+    if not any(scan.has_spacing for scan in profiles):
+        ranges["in_pixels"] = True
+    return ranges
 
 
 def has_offset(values: Any) -> bool:
@@ -160,6 +166,24 @@ def _find_spacing_problems(
             f"the slices are closest to {PLANES[axis]}, and the network trained on "
             f"{' and '.join(planes)} ones. They are segmented as they are; check the mask"
         )
+
+
+def _find_unit_problems(
+    config: Config, profile: Profile, trained: Mapping[str, Any]
+) -> Iterator[str]:
+    """Yield a message if only one of a scan and the training scans has a spacing.
+
+    An image and a slice of 1 mm pixels pass for each other, since converters write that spacing.
+    """
+    if profile.has_spacing != trained.get("in_pixels", False):
+        return
+    least, most = np.array(trained["spacing"])[:, :2]
+    if config.flat and np.allclose([least, most, profile.spacing[:2]], 1):
+        return
+    if profile.has_spacing:
+        yield "it has a spacing in mm, and the network trained on images that have none"
+    else:
+        yield f"it states no spacing, and the network trained on {format_spacing(most)} mm"
 
 
 class _Percentiles(NamedTuple):
@@ -220,7 +244,7 @@ def check_fit(
     """
     if not trained:
         return []
-    errors: list[str] = []
+    errors = list(_find_unit_problems(config, profile, trained))
     warnings: list[str] = []
     if "intensities" in trained:
         errors += _find_intensity_problems(profile, modalities, trained)

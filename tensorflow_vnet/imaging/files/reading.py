@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.imaging.files import alignment, placement, profiles, volumes
+from tensorflow_vnet.imaging.files import alignment, image_files, placement, profiles, volumes
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 
 FIRST_CHANNEL = "_0000"  # nnU-Net keeps each channel in a numbered file
@@ -104,8 +104,24 @@ def read_scan(source: Source, modalities: Sequence[str], rules: Rules = Rules())
     return conform_to_modalities(scan, modalities, rules)
 
 
+def _conform_colours(scan: Volume, modalities: Sequence[str]) -> Volume:
+    """Return a colour image in grey, or a grey one in colour, if the other is asked for."""
+    if not scan.image_info:
+        return scan
+    count = scan.voxels.shape[3]
+    if count == 1 and image_files.are_colours(modalities):
+        return replace(scan, voxels=scan.voxels.repeat(len(modalities), axis=3))
+    if scan.image_info.is_colour and count == 3 and len(modalities) == 1:
+        if not np.ptp(scan.voxels, axis=3).any():
+            return replace(scan, voxels=scan.voxels[..., :1])
+        grey = image_files.to_grey(scan.voxels)
+        return replace(scan, voxels=grey, mended={**scan.mended, "colour": 1})
+    return scan
+
+
 def conform_to_modalities(scan: Volume, modalities: Sequence[str], rules: Rules) -> Volume:
     """Check the number of channels, put them in order, and bring a CT to Hounsfield units."""
+    scan = _conform_colours(scan, modalities)
     count = scan.voxels.shape[3]
     if count != len(modalities):
         expected = f"{len(modalities)} ({', '.join(modalities)})"

@@ -1,19 +1,27 @@
 """Finding the scans among the files and folders that a user names."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from common.data.folders import ANY_SUFFIX, describe_others, list_entries, walk
 from common.errors import UsageError
-from tensorflow_vnet.imaging.files import case_files, dicom, dicom_tree, reading, studies, volumes
+from tensorflow_vnet.imaging.files import (
+    case_files,
+    dicom,
+    dicom_tree,
+    image_files,
+    reading,
+    studies,
+    volumes,
+)
 from tensorflow_vnet.imaging.files.reading import Source
 from tensorflow_vnet.imaging.files.volumes import BadFileError
 from tensorflow_vnet.imaging.sequences import Channel
 
 _MAX_LISTED = 5
-_GIVE = "Give NIfTI, NRRD or MHA files, DICOM series, or folders of them."
+_GIVE = "Give NIfTI, NRRD or MHA files, DICOM series, images, or folders of them."
 
 
 @dataclass
@@ -23,19 +31,27 @@ class _Findings:
     errors: list[BadFileError] = field(default_factory=list)
 
 
-def _list_candidates(folder: Path, others: Counter[str]) -> Iterator[Path]:
-    """Yield the volumes and the DICOM files below a folder, and count the rest in `others`."""
+def _list_candidates(folder: Path, others: Counter[str]) -> list[Path]:
+    """Return the volumes and the DICOM files below a folder, and count the rest in `others`.
+
+    Images count only in a folder without those, since beside them they are previews.
+    """
+    scans = []
+    images = []
     for name in walk(folder, ANY_SUFFIX, others):
         path = folder / name
-        if name.lower().endswith(volumes.SUFFIXES):
-            if volumes.is_predicted_mask(path):
-                others["predicted masks"] += 1
-            else:
-                yield path
-        elif dicom.is_dicom(path):
-            yield path
+        is_volume = name.lower().endswith(volumes.SUFFIXES)
+        if (is_volume or image_files.is_image(path)) and volumes.is_predicted_mask(path):
+            others["predicted masks"] += 1
+        elif is_volume or dicom.is_dicom(path):
+            scans.append(path)
+        elif image_files.is_image(path):
+            images.append(path)
         else:
             others[path.suffix.lower() or "no extension"] += 1
+    if scans:
+        others.update(path.suffix.lower() for path in images)
+    return scans or images
 
 
 def _has_channels(file: Path) -> bool:
@@ -107,8 +123,12 @@ def _add_files(
     """Add the scans among volume files. The user has `named` some, and the others' folders."""
     scan_files = _drop_masks(files, named)
     findings.unused += sorted(set(files).difference(scan_files))
+    names = [channel.name for channel in channels]
+    takes_photos = image_files.are_colours(names) or names == [image_files.GREY_CHANNEL]
     for in_folder in case_files.group_by_folder(scan_files).values():
-        if len(channels) == 1:
+        if takes_photos:  # their names do not tell of channels
+            findings.scans |= {file: Source(file) for file in in_folder}
+        elif len(channels) == 1:
             _add_single_files(findings, in_folder, channels[0], named)
         else:
             _add_channel_files(findings, in_folder, channels)

@@ -6,7 +6,9 @@ in nibabel's sense: for each axis of the file, the axis that it becomes and whet
 
 import hashlib
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,9 +18,11 @@ import numpy as np
 from nibabel import orientations
 from numpy.typing import NDArray
 
+from common.data.folders import is_clutter, walk
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.imaging.files import dicom, itk_files, nifti, silence
+from tensorflow_vnet.imaging.files import dicom, image_files, itk_files, nifti, silence
+from tensorflow_vnet.imaging.files.image_files import ImageInfo
 
 NIFTI = nifti.SUFFIXES
 SUFFIXES = (*NIFTI, *itk_files.SUFFIXES)
@@ -60,6 +64,12 @@ class Volume:
     images: Mapping[Path, Any] = field(default_factory=dict)  # the headers of a DICOM series
     # For each structure set that was drawn on another series of the study, that series' files.
     drawn_on: Mapping[Path, Sequence[Path]] = field(default_factory=dict)
+    image_info: ImageInfo | None = None  # only of an image or a TIFF stack
+
+    @property
+    def has_spacing(self) -> bool:
+        """Whether its lengths are in millimetres. Otherwise they are in pixels."""
+        return self.image_info is None or self.image_info.spacing is not None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -107,13 +117,19 @@ def slice_axis(spacing: Any) -> int | None:
     return int(np.argmax(spacing)) if longest > _MIN_SLICE_RATIO * middle else None
 
 
+def find_slice_axis(shape: Sequence[int], spacing: Any) -> int | None:
+    """Return the axis along which a scan has a single slice, or else that of thick slices."""
+    single_axes = [axis for axis, size in enumerate(shape) if size == 1]
+    return single_axes[-1] if single_axes else slice_axis(spacing)
+
+
 def turn_slices_along(scan: Volume, axis: int | None) -> Volume:
     """Turn a scan by right angles, so that its slices are stacked along `axis`.
 
     The nearest axis of RAS changes with a slight tilt, while a network needs thick slices on one.
     Of the turns that do this, the one nearest to RAS is taken, and never a mirror image.
     """
-    current_axis = slice_axis(scan.spacing)
+    current_axis = find_slice_axis(scan.shape, scan.spacing)
     if axis is None or current_axis in (None, axis):
         return scan
     directions = scan.affine[:3, :3] / scan.spacing  # a column for each axis of the scan
@@ -135,11 +151,23 @@ def turn_slices_along(scan: Volume, axis: int | None) -> Volume:
 
 
 def strip_extension(name: str) -> str:
-    """Return a file's name without the extension of a volume, if it has one."""
-    for suffix in SUFFIXES:
+    """Return a file's name without the extension of a volume or an image, if it has one."""
+    for suffix in (*SUFFIXES, *image_files.SUFFIXES):
         if name.lower().endswith(suffix):
             return name[: -len(suffix)]
     return name
+
+
+def list_files(
+    folder: Path, others: Counter[str], skips: Callable[[str], bool] = is_clutter
+) -> list[str]:
+    """Return the relative names of the volumes below a folder or, if it has none, of its images.
+
+    Images beside volumes are previews. `others` and `skips` are as for `walk`.
+    """
+    has_volumes = any(walk(folder, SUFFIXES, Counter(), skips=skips))
+    suffixes = SUFFIXES if has_volumes else image_files.SUFFIXES
+    return list(walk(folder, suffixes, others, skips=skips))
 
 
 def is_segmentation(path: Path) -> bool:
@@ -147,15 +175,28 @@ def is_segmentation(path: Path) -> bool:
     return path.name.lower().endswith(".seg.nrrd")
 
 
-@silence.silence_libraries()
-def read(path: Path, *, is_literal: bool = False, slices: Sequence[Path] = ()) -> Volume:
-    """Read a NIfTI, NRRD or MetaImage file, or a DICOM series, whose files `slices` may list.
-
-    With `is_literal`, as for runs of early releases, a header's geometry is taken unchecked.
-    """
+@contextmanager
+def report_unreadable(path: Path) -> Iterator[None]:
+    """Refuse a file that is too large, and turn any failure to read it into a BadFileError."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_FILE_BYTES >> 30} GB")
+        yield
+    except Exception as error:  # nibabel, gzip and zlib share no base class
+        stated = getattr(error, "strerror", None) or getattr(error, "cause", None)
+        cause = stated or str(error).partition("\n")[0].rstrip(".")
+        raise BadFileError(path, f"cannot be read ({cause})") from error
+
+
+@silence.silence_libraries()
+def read(path: Path, *, is_literal: bool = False, slices: Sequence[Path] = ()) -> Volume:
+    """Read NIfTI, NRRD, MetaImage or an image, or a DICOM series, whose files `slices` may list.
+
+    With `is_literal`, as for runs of early releases, a header's geometry is taken unchecked.
+    """
+    with report_unreadable(path):
+        if image_files.is_image(path) and not dicom.is_dicom(path):
+            return create_from_image(path, *image_files.read(path))
         images = (
             dicom.read_series_headers(path, slices) if path.is_dir() or dicom.is_dicom(path) else {}
         )
@@ -170,9 +211,6 @@ def read(path: Path, *, is_literal: bool = False, slices: Sequence[Path] = ()) -
             placement = nifti.choose_affine(header)
             nrrd_unit, _ = itk_files.read_unit(path)
             unit *= nrrd_unit
-    except Exception as error:  # nibabel, gzip and zlib share no base class
-        cause = getattr(error, "strerror", None) or str(error).splitlines()[0].rstrip(".")
-        raise BadFileError(path, f"cannot be read ({cause})") from error
     mended = {UNEVEN_SLICES: 1} if dicom.has_uneven_slices(list(images.values())) else {}
     volume = _turn_to_ras(path, voxels, header, placement)
     return replace(volume, unit=unit, images=images, mended=mended)
@@ -184,6 +222,27 @@ def _turn_to_ras(path: Path, voxels: NDArray[np.float32], header: Any, placement
     spatial_shape = (*voxels.shape, 1, 1)[:3]
     turned = orientations.apply_orientation(voxels.reshape(*spatial_shape, -1), turn)
     return Volume(path, turned, header, turn, placement)
+
+
+def create_from_image(path: Path, pixels: NDArray[Any], info: ImageInfo) -> Volume:
+    """Return a volume of an image (column, row, page, channel), whose y runs up the page."""
+    x, y, z = info.spacing or (1, 1, 1)
+    header = nibabel.Nifti2Header()
+    header.set_data_shape(pixels.shape)
+    header.set_sform(np.diag([x, -y, z, 1]), "scanner")
+    nifti.check_header(header)
+    volume = _turn_to_ras(path, np.asarray(pixels, np.float32), header, header.get_sform())
+    return replace(volume, image_info=info)
+
+
+def create_from_image_array(pixels: NDArray[Any], channels: int) -> Volume:
+    """Return a volume of an array (row, column[, channel]), for a network of `channels`."""
+    if pixels.ndim not in (2, 3) or not pixels.size or pixels.dtype.kind not in "biuf":
+        raise UsageError("give an image as an array of numbers: (row, column[, channel]).")
+    pixels = np.atleast_3d(pixels)
+    is_colour = pixels.shape[2] == 3 or (pixels.shape[2] == 4 and channels != 4)
+    voxels = image_files.stack_pages([image_files.drop_alpha(pixels) if is_colour else pixels])
+    return create_from_image(Path("the array"), voxels, ImageInfo(is_colour))
 
 
 def create_from_array(voxels: NDArray[Any], affine: NDArray[Any]) -> Volume:
@@ -234,13 +293,16 @@ def encode_mask(mask: NDArray[Any], scan: Volume, *, compressed: bool) -> bytes:
     return nifti.encode_mask(stored, scan.header, sign_mask(stored), compressed=compressed)
 
 
-def name_mask(scan_name: str) -> str:
+def name_mask(scan_name: str, *, is_stack: bool = False) -> str:
     """Return the file name for a scan's mask.
 
-    A mask has its scan's format, but never a detached header. A DICOM series gets NIfTI.
+    A mask has its scan's format, but never a detached header. A DICOM series gets NIfTI. An image
+    gets PNG, or TIFF if it `is_stack`.
     """
     scan_stem = strip_extension(scan_name)
     suffix = scan_name.removeprefix(scan_stem)
+    if suffix.lower() in image_files.SUFFIXES:
+        return scan_stem + (".tif" if is_stack else ".png")
     return scan_stem + _MASK_SUFFIXES.get(suffix.lower(), suffix)
 
 
@@ -260,6 +322,15 @@ def encode_mask_as(
     return itk_files.encode(stored, scan.header, suffix, fields, units_line)
 
 
+def encode_mask_as_image(
+    name: str, mask: NDArray[Any], scan: Volume, colours: Mapping[int, str]
+) -> bytes:
+    """Return a mask as a PNG or a TIFF. A PNG shows each value in its colour, if it has one."""
+    stored = scan.as_stored(mask)
+    info = scan.image_info or ImageInfo()
+    return image_files.encode_mask(name, stored, info, colours, sign_mask(stored))
+
+
 @silence.silence_libraries()
 def read_signature(path: Path) -> str:
     """Return the text of the header's field in which this app signs its masks, or ""."""
@@ -268,6 +339,8 @@ def read_signature(path: Path) -> str:
             return str(dicom.read_header(path).get("ManufacturerModelName", ""))
         if path.name.lower().endswith(itk_files.SUFFIXES):
             return itk_files.read_header_fields(path).get(itk_files.WRITER, "")
+        if image_files.is_image(path):
+            return image_files.read_writer(path)
         return nifti.read_description(path).decode()
     except Exception:  # whatever it is, this app did not write it
         return ""
