@@ -111,7 +111,7 @@ def read(
         channels = _find_channels(folders, network_channels)
 
     cases = []
-    notes = []
+    notes: list[str] = []
     case_names = reading.list_relative_names([folder.path for folder in folders])
     for case_name, folder in zip(case_names, folders, strict=True):
         try:

@@ -48,7 +48,7 @@ def _find_inside(indices: Floats, shape: tuple[int, ...]) -> NDArray[np.bool_]:
     return np.asarray(((indices >= -0.5) & (indices <= np.array(shape)[:, None] - 0.5)).all(0))
 
 
-def _apply(matrix: Floats, points: Floats) -> Floats:
+def _apply(matrix: NDArray[Any], points: Floats) -> Floats:
     """Map points (axis, point) by an affine matrix."""
     return np.asarray(matrix[:3, :3] @ points + matrix[:3, 3:])
 

@@ -71,7 +71,7 @@ def _drop_later_channels(files: Sequence[Path], channels: int) -> list[Path]:
     return [file for file in files if file not in later]
 
 
-def _drop_masks(files: Sequence[Path], named: Sequence[Path]) -> list[Path]:
+def _drop_masks(files: Sequence[Path], named: set[Path]) -> list[Path]:
     """Leave out the files that are called masks and lie beside a scan, unless they were `named`."""
     scans = {file for file in files if file in named or not case_files.is_mask(file)}
     folders = {file.parent for file in scans}
@@ -79,7 +79,7 @@ def _drop_masks(files: Sequence[Path], named: Sequence[Path]) -> list[Path]:
 
 
 def _add_single_files(
-    findings: _Findings, files: Sequence[Path], channel: Channel, named: Sequence[Path]
+    findings: _Findings, files: Sequence[Path], channel: Channel, named: set[Path]
 ) -> None:
     """Add a folder's files as scans, but for a case's other sequences beside the wanted one."""
     groups = [list(files)] if channel.patterns else case_files.group_by_name(files)
@@ -87,7 +87,7 @@ def _add_single_files(
     for group in groups:
         (candidates,) = case_files.list_candidates(group, [channel])
         if candidates:
-            others = set(group).difference(candidates, named)
+            others = set(group) - set(candidates) - named
             unused |= {one for one in others if channel.patterns or case_files.describe(one).kind}
     findings.unused += sorted(unused)
     findings.scans |= {file: Source(file) for file in files if file not in unused}
@@ -118,7 +118,7 @@ def _add_channel_files(
 
 
 def _add_files(
-    findings: _Findings, files: Sequence[Path], channels: Sequence[Channel], named: Sequence[Path]
+    findings: _Findings, files: Sequence[Path], channels: Sequence[Channel], named: set[Path]
 ) -> None:
     """Add the scans among volume files. The user has `named` some, and the others' folders."""
     scan_files = _drop_masks(files, named)
@@ -175,7 +175,7 @@ def find_scans(
     slices = dict.fromkeys(filter(dicom.is_dicom, files))  # an ordered set
     volume_files = [file for file in files if file not in slices]
     findings = _Findings()
-    _add_files(findings, _drop_later_channels(volume_files, len(channels)), channels, places)
+    _add_files(findings, _drop_later_channels(volume_files, len(channels)), channels, set(places))
 
     # A slice that is named stands for its series, so the files beside it are sorted too.
     neighbours: list[Path] = []

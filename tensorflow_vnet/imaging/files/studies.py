@@ -120,6 +120,7 @@ def _choose_for_one_channel(studies: Sequence[Study], channel: Channel) -> Choic
     is_name_of_use = bool(channel.patterns) or any(map(channel.matches, descriptions))
     has_modality = any(map(channel.allows_modality, descriptions))
     choice = Choice()
+    passed_over = []
     for study in studies:
         try:
             if is_name_of_use:
@@ -133,8 +134,14 @@ def _choose_for_one_channel(studies: Sequence[Study], channel: Channel) -> Choic
             choice.errors.append(error)
             continue
         choice.scans += [[series] for series in chosen]
-    if studies and not (choice.scans or choice.errors):
-        choice.errors.append(_refuse(channel, [], studies[0]))
+        if not chosen:
+            passed_over.append(study)
+    # A patient with series of the right modality must not go without a mask unnoticed.
+    served_patients = {series.patient for (series,) in choice.scans}
+    for study in passed_over:
+        is_candidate = any(channel.allows_modality(series.description) for series in study)
+        if (is_candidate or not has_modality) and study[0].patient not in served_patients:
+            choice.errors.append(_refuse(channel, [], study))
     return choice
 
 

@@ -166,3 +166,12 @@ def test_a_patients_other_series_are_no_scans(archive, modality, expected):
         for place, source in scans.items()
     }
     assert values == expected and not errors and "get no mask" in notes[-1]
+
+
+def test_a_patient_who_lacks_the_sequence_is_an_error_and_one_of_another_modality_is_not(tmp_path):
+    write_study(tmp_path, 1, {"a": BRAIN["a"]})
+    write_study(tmp_path, 2, {"b": BRAIN["b"]})
+    write_study(tmp_path, 3, {"pet": PET_CT["pet"]})
+    scans, _, errors = search.find_scans([tmp_path], [sequences.Channel("T1")])
+    assert list(scans) == [tmp_path / "p1/a"]
+    assert [error.path for error in errors] == [tmp_path / "p2/b"]
