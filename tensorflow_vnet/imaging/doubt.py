@@ -33,10 +33,10 @@ class Doubt:
 
     def add(self, plane: NDArray[np.float32]) -> NDArray[np.float32]:
         """Add a plane of probabilities (y, z, output) to the sums, and return it unchanged."""
-        foreground = plane[..., self._first_output :]
-        places = np.nonzero(foreground > _MIN_PROBABILITY)
-        # The last axis is the label, so this has the label of each probability that counts.
-        labels = places[-1]
+        foreground = np.moveaxis(plane[..., self._first_output :], -1, 0)
+        places = np.unravel_index(np.flatnonzero(foreground > _MIN_PROBABILITY), foreground.shape)
+        # The first axis is the label, so this has the label of each probability that counts.
+        labels = places[0]
         probabilities = foreground[places]
         mask = (probabilities > 0.5).astype(probabilities.dtype)
         label_count = len(self._numerators)
@@ -46,7 +46,7 @@ class Doubt:
         self._is_in_mask |= self._peaks > 0.5
         if not self._are_regions:  # the likeliest of several labels may have less than a half
             is_open = ~self._is_in_mask[labels]
-            rivals = plane[tuple(axis[is_open] for axis in places[:-1])]
+            rivals = plane[tuple(axis[is_open] for axis in places[1:])]
             is_likeliest = probabilities[is_open] == rivals.max(-1)
             self._is_in_mask[labels[is_open][is_likeliest]] = True
         return plane

@@ -44,6 +44,14 @@ def count_codes(codes: NDArray[Any], count: int) -> NDArray[np.intp]:
     return counts
 
 
+def look_up(values: NDArray[Any], codes: NDArray[Any]) -> NDArray[Any]:
+    """Return `values[codes]`. This way is quicker, since most voxels have the code 0."""
+    result = np.full_like(codes, values[0], values.dtype)
+    is_other = codes > 0
+    result[is_other] = values[codes[is_other]]
+    return result
+
+
 def _find_smaller_parts(inside: NDArray[np.bool_]) -> NDArray[np.bool_]:
     """Return the voxels of a structure that are not in its largest connected part."""
     parts, _ = ndimage.label(inside, FULL_CONNECTIVITY)
@@ -77,15 +85,15 @@ class LabelMap:
 
     def is_inside(self, label: int, box: Box = ()) -> NDArray[np.bool_]:
         """Return which voxels of a box, by default of the whole mask, are in a label."""
-        return np.asarray((self.table[:, label] == INSIDE)[self.codes[box]])
+        return look_up(self.table[:, label] == INSIDE, self.codes[box])
 
     def is_unknown(self, label: int, box: Box = ()) -> NDArray[np.bool_]:
         """Return at which voxels of a box it is not known whether they are in a label."""
-        return np.asarray((self.table[:, label] == UNKNOWN)[self.codes[box]])
+        return look_up(self.table[:, label] == UNKNOWN, self.codes[box])
 
     def is_foreground(self) -> NDArray[np.bool_]:
         """Return which voxels are in any label but the background."""
-        return np.asarray((self.table[:, 1:] == INSIDE).any(1)[self.codes])
+        return look_up((self.table[:, 1:] == INSIDE).any(1), self.codes)
 
     def count_voxels_by_code(self) -> NDArray[np.intp]:
         """Return the number of voxels of each code."""
@@ -148,7 +156,7 @@ class LabelMap:
         top = np.zeros(len(self.table), np.uint8)
         for label in order:
             top[self.table[:, label] == INSIDE] = label
-        return np.asarray(top[self.codes])
+        return look_up(top, self.codes)
 
     def keep_largest_part(self, label: int = 0) -> None:
         """Erase the smaller 26-connected parts of a label or, for 0, of the whole foreground."""

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from common.errors import UsageError
 from tensorflow_vnet.imaging import lookalikes
-from tensorflow_vnet.imaging.label_map import INSIDE, OUTSIDE, UNKNOWN, Box, LabelMap
+from tensorflow_vnet.imaging.label_map import INSIDE, OUTSIDE, UNKNOWN, Box, LabelMap, look_up
 from tensorflow_vnet.imaging.synonyms import BACKGROUND, WILDCARD, Synonyms
 from tensorflow_vnet.imaging.synonyms import IGNORE as IGNORE
 from tensorflow_vnet.imaging.synonyms import fold_name as fold_name
@@ -193,9 +193,11 @@ class Labels:
         """Apply the softmax along the last axis or, for regions, the sigmoid."""
         if self.are_regions:
             return np.asarray((1 + np.tanh(logits / 2)) / 2)  # a sigmoid that cannot overflow
-        by_output = np.moveaxis(logits, -1, 0).copy()  # NumPy is slow along a short last axis
-        powers = np.exp(by_output - by_output.max(0))
-        return np.asarray(np.moveaxis(powers / powers.sum(0), 0, -1))
+        values = np.moveaxis(logits, -1, 0).copy()  # NumPy is slow along a short last axis
+        values -= values.max(0)
+        np.exp(values, out=values)
+        values /= values.sum(0)
+        return np.moveaxis(values, 0, -1)
 
     def compute_foreground_probability(self, probabilities: Floats) -> Floats:
         """Return the probability of any label. Below a half, a voxel is background."""
@@ -229,7 +231,7 @@ class Labels:
         """Return one array of the labels' values. A region covers those before it in `order`."""
         order = self.order if self.are_regions else range(len(self))
         values = np.array(self.values, np.min_scalar_type(max(self.values)))
-        return np.asarray(values[mask.find_topmost_labels(order)])
+        return look_up(values, mask.find_topmost_labels(order))
 
 
 NO_LABELS = Labels()  # of a task whose labels are not known yet

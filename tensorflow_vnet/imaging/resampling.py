@@ -22,6 +22,7 @@ from scipy import ndimage
 
 from common.errors import UsageError
 from tensorflow_vnet.config import FLAT_AXIS, Config
+from tensorflow_vnet.imaging import normalisation
 from tensorflow_vnet.imaging.files.nifti import MAX_VOXELS, format_spacing
 from tensorflow_vnet.imaging.label_map import UNKNOWN, Box, LabelMap
 
@@ -29,6 +30,8 @@ Floats = NDArray[np.float32]
 _UNLABELLED_WEIGHT = 0.5  # against a label's share of a voxel, so that thin scribbles survive
 _MAX_UNRESAMPLED_FACTOR = 2  # thick slices within this factor of the plan's are used as they are
 _LANCZOS_LOBES = 3
+_BAND_ROWS = 32
+_PLANES_AT_ONCE = 4  # few enough for the processor's cache
 
 # For a manifest, so that another program can repeat what this module and windows.py do.
 METHOD = [
@@ -118,38 +121,46 @@ def _apply_along(values: Floats, axis: int, matrix: Floats) -> Floats:
     return np.moveaxis(np.tensordot(matrix, values, (1, axis)), 0, axis)
 
 
-def _measure_mean_and_deviation(values: Floats, is_used: NDArray[np.bool_]) -> tuple[float, float]:
-    """Return the mean and the standard deviation of the used voxels. The others must be 0."""
-    count = max(1, int(np.count_nonzero(is_used)))
-    mean = float(values.sum(dtype=np.float64)) / count
-    squares = sum(
-        np.square(plane[is_used_in_plane] - np.float64(mean)).sum()  # by plane, to save memory
-        for plane, is_used_in_plane in zip(values, is_used, strict=True)
-    )
-    deviation = float(np.sqrt(squares / count))
-    return mean, deviation or 1.0
+class _AxisResampler:
+    """Resamples one axis with the Lanczos kernel.
+
+    Its matrix is zero but near the diagonal, so it is applied in bands of rows, each to only those
+    old voxels that it reads.
+    """
+
+    def __init__(self, old_size: int, new_size: int) -> None:
+        self._bands: list[tuple[slice, Floats]] = []
+        if old_size == new_size:
+            return
+        matrix = _make_matrix(old_size, new_size, _compute_lanczos_kernel)
+        for first_row in range(0, new_size, _BAND_ROWS):
+            rows = matrix[first_row : first_row + _BAND_ROWS]
+            used = np.flatnonzero(rows.any(0))
+            columns = slice(used[0], used[-1] + 1)
+            self._bands.append((columns, rows[:, columns]))
+
+    def apply(self, values: Floats, axis: int) -> Floats:
+        """Return the values with that axis resampled, and moved to the front."""
+        moved = np.moveaxis(values, axis, 0)
+        if not self._bands:
+            return moved
+        lines = moved.reshape(len(moved), -1)
+        resampled = np.concatenate([band @ lines[columns] for columns, band in self._bands])
+        return resampled.reshape(-1, *moved.shape[1:])
 
 
-def _normalise(config: Config, values: Floats, scheme: str) -> Floats:
-    """Return a normalised copy of one channel. METHOD above defines each scheme."""
-    values = np.array(values, order="C")  # so that sums do not depend on how the file was turned
-    is_ct = scheme.startswith("ct")
-    if is_ct:
-        values.clip(*config.ct_window, out=values)
-    is_finite = np.isfinite(values)
-    if not is_finite.all():
-        values[~is_finite] = values[is_finite].mean(dtype=np.float64) if is_finite.any() else 0
-
-    is_used = values != 0 if scheme == "nonzero" else np.broadcast_to(np.True_, values.shape)
-    if is_ct:
-        mean, deviation = config.ct_statistics
-    else:
-        mean, deviation = _measure_mean_and_deviation(values, is_used)
-    np.subtract(values, mean, out=values, where=is_used)
-    np.divide(values, deviation, out=values)
-    if scheme == "ct_asinh":
-        np.arcsinh(values, out=values)
-    return values
+def _resample_channel(slabs: Iterable[Floats], old_shape: Sequence[int], out: Floats) -> None:
+    """Resample a channel of `old_shape`, given in slabs (z, y, x), into `out` (x, y, z)."""
+    along_x, along_y, along_z = map(_AxisResampler, old_shape, out.shape)
+    slices = np.empty((old_shape[2], *out.shape[:2]), np.float32)  # z, x, y
+    z = 0
+    for slab in slabs:
+        resampled = along_y.apply(along_x.apply(slab, axis=2), axis=2)  # y, x, z
+        slices[z : z + len(slab)] = resampled.T
+        z += len(slab)
+    for x in range(0, len(out), _PLANES_AT_ONCE):
+        planes = slice(x, x + _PLANES_AT_ONCE)
+        out[planes] = np.moveaxis(along_z.apply(slices[:, planes], axis=0), 0, 2)
 
 
 def prepare_scan(config: Config, voxels: Floats, spacing: Any) -> Floats:
@@ -158,16 +169,11 @@ def prepare_scan(config: Config, voxels: Floats, spacing: Any) -> Floats:
         slices = np.split(voxels, voxels.shape[FLAT_AXIS], FLAT_AXIS)
         return np.concatenate([prepare_scan(config, one, spacing) for one in slices], FLAT_AXIS)
     shape = compute_planned_shape(config, voxels.shape[:3], spacing)
-    channels = []
+    prepared = np.empty((*shape, len(config.normalization)), np.float32)
     for channel, scheme in enumerate(config.normalization):
-        values = _normalise(config, voxels[..., channel], scheme)
-        for axis, new_size in enumerate(shape):
-            old_size = values.shape[axis]
-            if old_size != new_size:
-                matrix = _make_matrix(old_size, new_size, _compute_lanczos_kernel)
-                values = _apply_along(values, axis, matrix)
-        channels.append(values)
-    return np.stack(channels, axis=-1)
+        slabs = normalisation.normalise_slabs(config, voxels[..., channel], scheme)
+        _resample_channel(slabs, voxels.shape[:3], out=prepared[..., channel])
+    return prepared
 
 
 def _resample_box(values: Floats, box: Box, matrices: Sequence[Floats]) -> tuple[Box, Floats]:
@@ -231,26 +237,33 @@ def _find_neighbours(old_size: int, new_size: int) -> _Neighbours:
 
 
 def _resample_wanted_part(
-    plane: Floats, is_wanted: NDArray[np.bool_], shape: Sequence[int]
+    plane: Floats, is_wanted: NDArray[np.bool_], neighbours_by_axis: Sequence[_Neighbours]
 ) -> tuple[Box, Floats]:
-    """Resample a plane (y, z, output) to `shape`, but only the box that its wanted pixels reach.
+    """Resample a plane (y, z, output), but only the box that its wanted pixels reach.
 
     Return that box, and the values in it.
     """
     box = []
-    for axis, new_size in enumerate(shape):
-        below, above, share = _find_neighbours(plane.shape[axis], new_size)
+    old_box = []
+    for axis, (below, above, _) in enumerate(neighbours_by_axis):
         other_axis = 1 - axis
         is_line_wanted = np.asarray(is_wanted.any(other_axis))
         reached = np.flatnonzero(is_line_wanted[below] | is_line_wanted[above])
-        new_range = slice(reached[0], reached[-1] + 1) if len(reached) else slice(0)
-        box.append(new_range)
+        if not len(reached):
+            return (slice(0), slice(0)), plane[:0, :0]
+        box.append(slice(reached[0], reached[-1] + 1))
+        old_box.append(slice(below[reached[0]], above[reached[-1]] + 1))
 
-        low = plane.take(below[new_range], axis)
-        high = plane.take(above[new_range], axis)
+    values = plane[tuple(old_box)]
+    for axis in (1, 0):  # the last axis first, while there are few rows, since it is the slower
+        below, above, share = (part[box[axis]] for part in neighbours_by_axis[axis])
+        low = values.take(below - old_box[axis].start, axis)
+        values = values.take(above - old_box[axis].start, axis)
         later_axes = [1] * (plane.ndim - axis - 1)
-        plane = low + (high - low) * share[new_range].reshape(-1, *later_axes)
-    return tuple(box), plane
+        values -= low
+        values *= share.reshape(-1, *later_axes)
+        values += low
+    return tuple(box), values
 
 
 def restore_planes(
@@ -267,6 +280,7 @@ def restore_planes(
     """
     stream = enumerate(planes)
     recent: dict[int, Floats] = {}  # the last two planes, by their index
+    neighbours_in_plane: list[_Neighbours] = []  # known with the first plane
     for below, above, share in zip(*_find_neighbours(count, shape[0]), strict=True):
         while above not in recent:
             index, plane = next(stream)
@@ -275,4 +289,6 @@ def restore_planes(
         plane = recent[below]
         if share:
             plane = plane + (recent[above] - plane) * share
-        yield _resample_wanted_part(plane, is_wanted(plane), shape[1:])
+        if not neighbours_in_plane:
+            neighbours_in_plane = list(map(_find_neighbours, plane.shape, shape[1:]))
+        yield _resample_wanted_part(plane, is_wanted(plane), neighbours_in_plane)

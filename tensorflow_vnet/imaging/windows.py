@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from common import watchdog
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.imaging import prefetching
 
 Floats = NDArray[np.float32]
 Window = tuple[int, ...]  # along each axis, its index among the windows
@@ -48,7 +49,7 @@ class _Span(NamedTuple):
 
 
 class _PlaneSums(NamedTuple):
-    weighted_logits: Floats  # y, z, output
+    weighted_logits: Floats  # output, y, z
     weights: Floats  # y, z
 
 
@@ -169,11 +170,16 @@ class _Accumulator:
             else:
                 yield window, self._run_blank(values)
 
-        batch_size = self._network.batch_size
-        for first in range(0, len(remaining), batch_size):
-            batch_windows = remaining[first : first + batch_size]
+        def run_batch(batch_windows: Sequence[Window]) -> Floats:
             batch = np.stack([self._scan[self._get_box(window)] for window in batch_windows])
-            yield from zip(batch_windows, self._network.forward(batch, mirrored), strict=True)
+            return self._network.forward(batch, mirrored)
+
+        size = self._network.batch_size
+        batches = [remaining[first : first + size] for first in range(0, len(remaining), size)]
+        # The network runs the next batch while this one is summed.
+        results = prefetching.map_ahead(run_batch, batches)
+        for batch_windows, logits in zip(batches, results, strict=True):
+            yield from zip(batch_windows, logits, strict=True)
             watchdog.heartbeat()
 
     def _open_plane(self, x: int, outputs: int) -> _PlaneSums:
@@ -181,7 +187,7 @@ class _Accumulator:
         if x not in self._sums_by_x:
             shape = self._scan.shape[1:3]
             self._sums_by_x[x] = _PlaneSums(
-                weighted_logits=np.zeros((*shape, outputs), np.float32),
+                weighted_logits=np.zeros((outputs, *shape), np.float32),
                 weights=np.zeros(shape, np.float32),
             )
         return self._sums_by_x[x]
@@ -196,13 +202,15 @@ class _Accumulator:
         """
         for window, logits in self._run(windows, mirrored=mirrored):
             xs, ys, zs = self._get_box(window)
+            by_output = np.moveaxis(logits, -1, 0).copy()  # NumPy is slow along a short last axis
             if leave_hints:
-                self._has_hint[xs, ys, zs] |= self._network.foreground(logits) > _HINT_PROBABILITY
+                foreground = self._network.foreground(np.moveaxis(by_output, 0, -1))
+                self._has_hint[xs, ys, zs] |= foreground > _HINT_PROBABILITY
             weights = self._compute_weights(window)
-            weighted_logits = logits * weights[..., None]
+            by_output *= weights
             for offset, x in enumerate(range(xs.start, xs.stop)):
                 sums = self._open_plane(x, outputs=logits.shape[-1])
-                sums.weighted_logits[ys, zs] += weighted_logits[offset]
+                sums.weighted_logits[:, ys, zs] += by_output[:, offset]
                 sums.weights[ys, zs] += weights[offset]
 
     def has_weight_at_hint(self, window: Window) -> bool:
@@ -214,7 +222,8 @@ class _Accumulator:
         """Yield the mean logits of the open planes before `end_x`, and free their sums."""
         for x in range(self._first_open_x, end_x):
             sums = self._sums_by_x.pop(x)
-            yield sums.weighted_logits / sums.weights[..., None]
+            np.divide(sums.weighted_logits, sums.weights, out=sums.weighted_logits)
+            yield np.moveaxis(sums.weighted_logits, 0, -1)
         self._first_open_x = end_x
 
 

@@ -123,6 +123,14 @@ def choose_affine(header: Any) -> NDArray[np.float64]:
     return affine
 
 
+def _copy_in_file_order(values: NDArray[Any]) -> NDArray[Any]:
+    """Return a copy with x as its quickest axis. Plane by plane, that stays within the cache."""
+    copy = np.empty_like(values, order="F")
+    for y in range(values.shape[1]):
+        copy[:, y] = values[:, y]
+    return copy
+
+
 def encode_mask(
     mask: NDArray[Any], scan_header: Any, description: str, *, compressed: bool
 ) -> bytes:
@@ -139,5 +147,6 @@ def encode_mask(
         header[name] = 0
     is_version_2 = isinstance(header, nibabel.Nifti2Header)
     image_class = nibabel.Nifti2Image if is_version_2 else nibabel.Nifti1Image
-    content = image_class(mask.reshape(header.get_data_shape()[:3]), None, header).to_bytes()
+    voxels = _copy_in_file_order(mask).reshape(header.get_data_shape()[:3])
+    content = image_class(voxels, None, header).to_bytes()
     return gzip.compress(content, _GZIP_LEVEL, mtime=0) if compressed else content
