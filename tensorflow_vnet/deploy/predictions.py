@@ -6,7 +6,8 @@ The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this a
 import itertools
 import pickle
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,11 +20,12 @@ from common.logging import Log
 from common.run import summaries
 from tensorflow_vnet.config import PROBABILITIES, Config
 from tensorflow_vnet.deploy import review, segmenter
-from tensorflow_vnet.deploy.segmentation import RTSTRUCT_ENDING
+from tensorflow_vnet.deploy.segmentation import RTSTRUCT_ENDING, Segmentation
 from tensorflow_vnet.deploy.weight_loader import Weights
+from tensorflow_vnet.imaging import prefetching
 from tensorflow_vnet.imaging.files import image_files, reading, search, volumes
 from tensorflow_vnet.imaging.files.reading import Rules, Source
-from tensorflow_vnet.imaging.files.volumes import BadFileError, skip_or_raise
+from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume, skip_or_raise
 from tensorflow_vnet.imaging.labels import Labels
 from tensorflow_vnet.imaging.predictor import Predictor
 
@@ -130,6 +132,50 @@ def _choose_reading_rules(
     return rules
 
 
+def _segment_each(
+    predictor: Predictor,
+    weights: Weights,
+    sources: Sequence[Source],
+    rules: Mapping[Source, Rules],
+    log: Log,
+) -> Iterator[tuple[int, Segmentation]]:
+    """Yield the index and the result of each sound scan. The next scan is read meanwhile."""
+
+    def read(source: Source) -> Volume | BadFileError:
+        try:
+            return reading.read_scan(source, weights.modalities, rules[source])
+        except BadFileError as error:
+            return error
+
+    scans = prefetching.map_ahead(read, sources)
+    for index in range(len(sources)):
+        with watchdog.suspend_timeout():
+            scan = next(scans)
+        try:
+            if isinstance(scan, BadFileError):
+                raise scan
+            yield index, segmenter.segment(predictor, weights, scan)
+        except BadFileError as error:
+            skip_or_raise(predictor.config, error, log.info)
+        del scan  # before another one is read
+
+
+def _write_files(
+    config: Config, outputs: _Outputs, names: Sequence[str], result: Segmentation, log: Log
+) -> review.Entry | None:
+    """Write a scan's files, and return its part of the review, or None if it is skipped."""
+    try:
+        contents = list(map(result.encode, names))
+    except BadFileError as error:
+        skip_or_raise(config, error, log.info)
+        return None
+    for name, content in zip(names, contents, strict=True):
+        outputs.write(name, content)
+    for label, name in _name_maps(config, result.labels, names[0]).items():
+        outputs.write(name, result.encode_map(label, name))
+    return review.build_entry(volumes.strip_extension(names[0]), result)
+
+
 def write(
     predictor: Predictor, weights: Weights, places: Sequence[Path], folder: Path, log: Log
 ) -> None:
@@ -154,32 +200,25 @@ def write(
     rules = _choose_reading_rules(config, weights, list(scans.values()), log)
 
     outputs = _Outputs(folder)
-    entries = []
     # For main.py's pickle: each mask at the network's input shape, or None for a skipped scan.
     on_grid: list[NDArray[Any] | None] = [None] * len(scans)
-    with log.progress("predicting", len(scans)):
-        for index, (source, names) in enumerate(zip(scans.values(), all_names, strict=True)):
-            try:
-                with watchdog.suspend_timeout():
-                    scan = reading.read_scan(source, weights.modalities, rules[source])
-                result = segmenter.segment(predictor, weights, scan)
-                contents = list(map(result.encode, names))
-            except BadFileError as error:
-                skip_or_raise(config, error, log.info)
-                continue
-            for name, content in zip(names, contents, strict=True):
-                outputs.write(name, content)
-            for label, name in _name_maps(config, labels, names[0]).items():
-                outputs.write(name, result.encode_map(label, name))
+    writings: list[Future[review.Entry | None]] = []
+    # A scan's files are written while the network has the next one.
+    with log.progress("predicting", len(scans)), ThreadPoolExecutor(max_workers=1) as writer:
+        for index, result in _segment_each(predictor, weights, list(scans.values()), rules, log):
+            if writings:
+                writings[-1].result()  # so that a failure ends the run, and scans do not pile up
+            names = all_names[index]
+            writings.append(writer.submit(_write_files, config, outputs, names, result, log))
             for text in result.warnings:
                 log.info(f"Warning: {text}")
-            entries.append(review.build_entry(volumes.strip_extension(names[0]), result))
             if config.exec_mode:  # only main.py sets it
                 on_grid[index] = labels.paint(result.prediction.on_grid or result.prediction.mask)
-            del scan, result  # before the next one is read
+            del result  # before the next one is made
             log.advance(1)
             watchdog.heartbeat()
 
+    entries = [entry for writing in writings if (entry := writing.result())]
     if not entries:
         raise UsageError(f"none of the {len(scans)} scans could be read.")
     for name, content in review.encode_files(entries).items():

@@ -1,7 +1,7 @@
 """Each label's probabilities on the scan's grid, from a network whose answer is known."""
 
 from dataclasses import replace
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,11 +10,13 @@ from scipy import ndimage, special
 
 from common.errors import UsageError
 from common.logging import Log
+from common.manifests import Manifest
+from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import pairing
 from tensorflow_vnet.deploy import predictions, segmenter
+from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging.files import volumes
-from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.predictor import Predictor
 from tests.tensorflow_vnet.scans import labels_of, save
 
@@ -22,12 +24,8 @@ LABELS = labels_of("bright", "../dark")
 SLOPES = np.array([0, 6, -6], np.float32)
 BIASES = np.array([3, 0, 0], np.float32)
 PATCHES = Config(fit="patch", input_shape=(8, 8, 8), spacing=(1, 1, 1), normalization=("zscore",))
-WEIGHTS = SimpleNamespace(
-    modalities=["MRI"],
-    record=SimpleNamespace(usual_labels=[]),
-    check_fit=lambda *_: [],
-    choose_reading_rules=lambda *_: Rules(),
-)
+STORED = {"app": APP, "loss": "dice", "preprocessing": {"modalities": ["MRI"]}}
+WEIGHTS = Weights(Path(), Manifest.read(STORED | LABELS.to_manifest(), Path("manifest.json")))
 VALUES = ndimage.zoom(np.random.default_rng(0).normal(size=(5, 4, 3)), 4).astype(np.float32)
 TURNED = np.array([[0, -1, 0, 5], [1, 0, 0, 6], [0, 0, -1, 7], [0, 0, 0, 1]], float)
 
