@@ -77,7 +77,7 @@ def _assign_colours(contents: Sequence[Content], labels: Labels) -> dict[int, st
     background = _find_background(contents)
     colours = {colour for content in contents for colour in content.colours} - {background}
     ordered = sorted(colours, key=lambda colour: bytes.fromhex(colour[1:])[::-1])
-    values = labels.build_table()[0] if labels else range(len(ordered) + 1)
+    values = labels.list_declared_values() if labels else range(len(ordered) + 1)
     if len(values) != len(ordered) + 1:
         raise UsageError(
             f"the masks have {len(ordered)} colours beside the background ({', '.join(ordered)}), "
@@ -103,7 +103,7 @@ def complete_labels(cases: Sequence[Case], labels: Labels) -> Labels:
         if not values:
             raise UsageError(NO_FOREGROUND)
         return create_numbered_labels(values, origin)
-    declared, _ = labels.build_table()
+    declared = labels.list_declared_values()
     if len(labels) == 2 and values == {image_files.WHITE} and image_files.WHITE not in declared:
         return replace(labels, colours=((0, BLACK_COLOUR), (labels.values[1], WHITE_COLOUR)))
     return labels

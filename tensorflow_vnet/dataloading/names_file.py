@@ -50,7 +50,7 @@ def _read_entries(path: Path) -> dict[str, list[str]]:
             advice = "Put quotes around a name that starts with * or holds a colon or a bracket."
             raise UsageError(f"{error}. {advice}") from error
         raise
-    entries_by_label = {}
+    entries_by_label: dict[str, list[str]] = {}
     for key, value in written.items():
         label = fold_name(key) if fold_name(key) in (BACKGROUND, IGNORE) else key.strip()
         if fold_name(label) in map(fold_name, entries_by_label):

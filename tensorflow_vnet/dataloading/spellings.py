@@ -108,7 +108,7 @@ def _find_strays(labels: Labels, occurrences: Occurrences) -> Spellings:
     for name in occurrences:
         names_by_label[labels.synonyms.fold(name)].append(name)
     # What the data alone would join with each name, such as a target's other doses.
-    relatives = {}
+    relatives: dict[str, tuple[str, ...]] = {}
     for label, others in group_names(occurrences).items():
         relatives |= dict.fromkeys([label, *others], (label, *others))
 

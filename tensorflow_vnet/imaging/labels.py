@@ -177,6 +177,11 @@ class Labels:
             indices[second] = first
         return indices
 
+    def list_declared_values(self) -> list[int]:
+        """Return the values that a user's mask may hold, with those that are merged into labels."""
+        values, _ = self.build_table()
+        return sorted({*values, *self.synonyms.label_by_value})
+
     def build_table(self) -> tuple[list[int], NDArray[np.int8]]:
         """Return the values that a mask file may hold, and for each a row of the labels' states."""
         values_by_label = self.members or [(value,) for value in self.values]

@@ -167,7 +167,7 @@ def _choose_values(path: Path, content: Content, labels: Labels) -> list[int]:
     value_by_colour = {colour: value for value, colour in labels.colours}
     if value_by_colour.keys() >= set(content.colours):
         return [value_by_colour[colour] for colour in content.colours]
-    declared, _ = labels.build_table()
+    declared = labels.list_declared_values()
     if content.levels is not None:
         foreground = set(content.levels) - {0}
         if foreground <= set(declared):
@@ -185,7 +185,7 @@ def _choose_values(path: Path, content: Content, labels: Labels) -> list[int]:
 def read(path: Path, labels: Labels) -> Volume:
     """Return a mask with its labels' values as its voxels."""
     mask = _read_pixels(path)
-    declared, _ = labels.build_table()
+    declared = labels.list_declared_values()
     content = _analyse(path, mask, declared)
     values = np.array(_choose_values(path, content, labels), np.float32)
     volume = volumes.create_from_image(path, values[content.entries][..., None], mask.info)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pydicom
 import pytest
+from PIL import Image
 
 from common.errors import UsageError
 from common.manifests import Manifest
@@ -209,6 +210,25 @@ def test_values_are_merged_by_number_or_by_their_listed_names(tmp_path):
     path = write_names(tmp_path, "kidney: kidney_*\nliver:")
     task, counts = count_voxels(Config(data=tmp_path, names_file=path))
     assert (task.labels.values, task.labels.ignore, counts) == ((0, 1, 3), 5, expected)
+
+
+@pytest.mark.parametrize(
+    ("shades", "text"),
+    [
+        ([0, 1, 2, 255], "cell: [1, 2]\nbackground: 255"),
+        ([(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255)], "cell: [1, 2]\nbackground: 3"),
+    ],
+)
+def test_the_values_of_images_are_merged(tmp_path, shades, text):
+    stripes = np.repeat(np.arange(4), 64).reshape(16, 16)
+    for name, indices in {"a": stripes, "b": stripes // 3 * 3}.items():
+        pictures = {"images": stripes, "masks": np.array(shades)[indices]}
+        for folder, pixels in pictures.items():
+            (tmp_path / folder).mkdir(exist_ok=True)
+            Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / folder / f"{name}.png")
+    folders = {"images": tmp_path / "images", "masks": tmp_path / "masks"}
+    config = Config(**folders, names_file=write_names(tmp_path, text))
+    assert count_voxels(config)[1] == [[128], [0]]
 
 
 def test_resuming_notices_other_entries_but_not_their_order(tmp_path):
