@@ -274,6 +274,9 @@ class Config:
         False, "also write the mask of a DICOM series as a DICOM SEG that refers to it", "masks")
     dicom_rtstruct: bool = setting(
         False, "also write the mask of a DICOM series as contours for a planning system", "masks")
+    time_series: bool = setting(
+        False, "take a fourth axis, or a flat network's stack, for time where the file does not "
+        "say so", "masks")
     probabilities: bool = setting(
         False, "also write each label's probabilities on the scan's grid", "masks")
     surface_tolerance: float = setting(

@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--float", action="store_true", help="never compute in bfloat16")
     switches = (
-        *("dicom_seg", "dicom_rtstruct", "probabilities"),
+        *("dicom_seg", "dicom_rtstruct", "probabilities", "time_series"),
         *("allow_misfits", "assume_aligned", "skip_bad_files"),
     )
     for name in switches:

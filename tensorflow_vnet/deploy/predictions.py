@@ -141,9 +141,9 @@ def _segment_each(
 ) -> Iterator[tuple[int, Segmentation]]:
     """Yield the index and the result of each sound scan. The next scan is read meanwhile."""
 
-    def read(source: Source) -> Volume | BadFileError:
+    def read(source: Source) -> list[Volume] | BadFileError:
         try:
-            return reading.read_scan(source, weights.modalities, rules[source])
+            return reading.read_frames(predictor.config, source, weights.modalities, rules[source])
         except BadFileError as error:
             return error
 
@@ -154,7 +154,7 @@ def _segment_each(
         try:
             if isinstance(scan, BadFileError):
                 raise scan
-            yield index, segmenter.segment(predictor, weights, scan)
+            yield index, segmenter.segment_frames(predictor, weights, scan)
         except BadFileError as error:
             skip_or_raise(predictor.config, error, log.info)
         del scan  # before another one is read

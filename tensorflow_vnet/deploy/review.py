@@ -8,13 +8,12 @@ from common import csv_files
 from common.csv_files import Cell
 from common.run import report
 from tensorflow_vnet.deploy.segmentation import Segmentation
+from tensorflow_vnet.deploy.segmented_series import SegmentedSeries
 from tensorflow_vnet.imaging import overlays
 
 TABLE = "volumes.csv"
 PAGE = "review.html"
-# A size's column in the table, and its unit on the page.
-_MILLILITRES = ("volume_ml", "mL")
-_PIXELS = ("size_px", "pixels")
+_PAGE_TITLES = {"volume_ml": "mL", "size_px": "pixels"}  # of the table's columns
 _TITLE = "Predicted masks, the most doubtful first"
 _OPENING = (
     "<p>Doubt runs from 0 to 1. It ranks the scans by how unsure the network is, and a mask with "
@@ -35,30 +34,49 @@ class Entry(NamedTuple):
     shows_patient: bool  # in three slices of known direction
 
 
+def _list_rows(result: Segmentation) -> list[dict[str, Cell]]:
+    """Return the size and the doubt of each label in one scan or frame."""
+    rows = []
+    volumes_ml = result.volumes_ml
+    for label, pixels in result.sizes_px.items():
+        row: dict[str, Cell] = {"label": label}
+        if result.scan.has_spacing:
+            row["volume_ml"] = float(f"{volumes_ml[label]:.6g}")
+        else:
+            row["size_px"] = pixels
+        row["doubt"] = round(result.doubts[label], 4) if label in result.doubts else None
+        rows.append(row)
+    return rows
+
+
+def _format_rows(rows: Sequence[Mapping[str, Cell]]) -> str:
+    titles = [_PAGE_TITLES.get(column, column) for column in rows[0]]
+    cells = [["" if cell is None else str(cell) for cell in row.values()] for row in rows]
+    return report.format_table(titles, cells)
+
+
 def build_entry(name: str, result: Segmentation) -> Entry:
-    """Return a scan's rows and its figure, so that the scan itself need not stay in memory."""
-    doubts = {label: f"{doubt:.4f}" for label, doubt in result.doubts.items()}
-    page_rows = []
-    table_rows: list[dict[str, Cell]] = []
-    scan = result.scan
-    sizes: Mapping[str, float] = result.sizes_px
-    size_column, unit = _PIXELS
-    if scan.has_spacing:
-        sizes = {label: float(f"{ml:.6g}") for label, ml in result.volumes_ml.items()}
-        size_column, unit = _MILLILITRES
-    for label, size in sizes.items():
-        page_rows.append([label, f"{size:.12g}", doubts.get(label, "")])
-        row: dict[str, Cell] = {"case": name, "label": label, size_column: size}
-        row["doubt"] = float(doubts[label]) if label in doubts else None
-        row["case_doubt"] = round(result.doubt, 4)
-        table_rows.append(row)
+    """Return a scan's rows and its figure, so that the scan itself need not stay in memory.
+
+    A time series has rows for each frame, counted from 1, and shows its most doubtful one.
+    """
+    title = name
+    shown = result
+    if isinstance(result, SegmentedSeries):
+        numbered = list(enumerate(result.frames, start=1))
+        rows = [{"frame": number, **row} for number, one in numbered for row in _list_rows(one)]
+        number, shown = max(numbered, key=lambda pair: pair[1].doubt)
+        title += f", frame {number}"
+    else:
+        rows = _list_rows(result)
     html = (
-        f'<figure class="wide"><h2>{escape(name)}: doubt {result.doubt:.3f}</h2>'
+        f'<figure class="wide"><h2>{escape(title)}: doubt {result.doubt:.3f}</h2>'
         + report.format_warnings(result.warnings)
-        + overlays.render_overlay(result.scan, result.labels.names, result.prediction.mask)
-        + f"</figure>{report.format_table(('label', unit, 'doubt'), page_rows)}"
+        + overlays.render_overlay(shown.scan, shown.labels.names, shown.prediction.mask)
+        + f"</figure>{_format_rows(rows)}"
     )
-    shows_patient = not scan.image_info and 1 not in scan.shape
+    table_rows = [{"case": name, **row, "case_doubt": round(result.doubt, 4)} for row in rows]
+    shows_patient = not shown.scan.image_info and 1 not in shown.scan.shape
     return Entry(result.doubt, table_rows, html, shows_patient)
 
 

@@ -22,6 +22,7 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import onnx_engine, stored_settings, weight_loader
 from tensorflow_vnet.deploy.onnx_engine import Engine
 from tensorflow_vnet.deploy.segmentation import Segmentation
+from tensorflow_vnet.deploy.segmented_series import SegmentedSeries
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging.files import profiles, reading, search, volumes
 from tensorflow_vnet.imaging.files.reading import Source
@@ -58,6 +59,12 @@ def segment(predictor: Predictor, weights: Weights, scan: Volume) -> Segmentatio
         if not voxel_counts[label]:
             prediction.doubt[label - 1] = _FULL_DOUBT  # the background has no entry
     return Segmentation(scan, predictor.labels, prediction, remarks)
+
+
+def segment_frames(predictor: Predictor, weights: Weights, frames: list[Volume]) -> Segmentation:
+    """Return the segmentation of a single frame, or of a time series frame by frame."""
+    results = [segment(predictor, weights, frame) for frame in frames]
+    return results[0] if len(results) == 1 else SegmentedSeries.from_frames(results)
 
 
 def _open_export(place: Path) -> Weights:
@@ -169,6 +176,7 @@ class Segmenter:
         *,
         channels: Sequence[str] = (),
         probabilities: bool = False,
+        time_series: bool = False,
     ) -> Segmentation:
         """Segment a file, a folder with one scan, a path for each channel, or an array.
 
@@ -177,8 +185,11 @@ class Segmenter:
         in nibabel. For a network that trained on images, one without is (row, column[, colour]).
         `channels` names the scan's channels as --modality does, if they are not the network's.
         With `probabilities`, the result can give each label's map of them.
+        A time series is segmented frame by frame, and `time_series` says that a scan is one.
         """
-        config = replace(self._predictor.config, probabilities=probabilities)
+        config = replace(
+            self._predictor.config, probabilities=probabilities, time_series=time_series
+        )
         predictor = replace(self._predictor, config=config)
         modalities = self._weights.modalities
         entries = channels.split(",") if isinstance(channels, str) else channels
@@ -196,15 +207,16 @@ class Segmenter:
                     volume = volumes.create_from_image_array(scan, len(modalities))
                 else:
                     volume = volumes.create_from_array(scan, np.asarray(affine, np.float64))
-                volume = reading.conform_to_modalities(volume, modalities, rules)
+                frames = reading.split_frames(config, volume, modalities, rules)
             else:
                 source = _locate_scan(scan, wanted)
                 rules = self._weights.choose_reading_rules(
                     config, source.channel_names or names, source.path
                 )
-                volume = reading.read_scan(source, modalities, rules)
-            return segment(predictor, self._weights, volume)
+                frames = reading.read_frames(config, source, modalities, rules)
+            return segment_frames(predictor, self._weights, frames)
         except volumes.BadFileError as error:  # its remedy is a flag, which a program does not have
             cause = error.cause.replace("--assume-aligned", "assume_aligned=True")
+            cause = cause.replace("--time-series", "time_series=True")
             cause = cause.replace("--modality", "`channels`")
             raise UsageError(f"{error.path}: {cause}.") from error

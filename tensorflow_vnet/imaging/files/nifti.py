@@ -18,6 +18,8 @@ _MAX_HEADER_BYTES = 64 << 20  # with its extensions
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_LEVEL = 6
 _SPACE_UNIT_BITS = 0b111  # of xyzt_units
+_TIME_UNIT_BITS = 0b111000
+_TIME_UNITS = (8, 16, 24)  # the codes of seconds, milliseconds and microseconds
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # in a metre and a micron, by their codes
 _SIZE_TOLERANCE = 0.02  # between the voxel sizes of the sform and of pixdim, as a share
 _MAKE_AGREE = "copy the right one over the other, as fslorient -copyqform2sform does"
@@ -87,6 +89,12 @@ def get_unit_mm(header: Any) -> float:
     return _MILLIMETRES.get(int(header["xyzt_units"]) & _SPACE_UNIT_BITS, 1.0)
 
 
+def has_time_axis(header: Any) -> bool:
+    """Return whether a header says that its fourth axis is time."""
+    is_fourth_axis_used = math.prod(header.get_data_shape()[3:4]) > 1
+    return is_fourth_axis_used and int(header["xyzt_units"]) & _TIME_UNIT_BITS in _TIME_UNITS
+
+
 def format_spacing(spacing: Any) -> str:
     return " x ".join(f"{side:.3g}" for side in spacing)
 
@@ -147,6 +155,7 @@ def encode_mask(
         header[name] = 0
     is_version_2 = isinstance(header, nibabel.Nifti2Header)
     image_class = nibabel.Nifti2Image if is_version_2 else nibabel.Nifti1Image
-    voxels = _copy_in_file_order(mask).reshape(header.get_data_shape()[:3])
+    shape = header.get_data_shape()[:3] + mask.shape[3:]  # a time series keeps its frames
+    voxels = _copy_in_file_order(mask).reshape(shape)
     content = image_class(voxels, None, header).to_bytes()
     return gzip.compress(content, _GZIP_LEVEL, mtime=0) if compressed else content

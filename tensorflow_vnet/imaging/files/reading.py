@@ -9,7 +9,14 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.imaging.files import alignment, image_files, placement, profiles, volumes
+from tensorflow_vnet.imaging.files import (
+    alignment,
+    image_files,
+    placement,
+    profiles,
+    time_series,
+    volumes,
+)
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 
 FIRST_CHANNEL = "_0000"  # nnU-Net keeps each channel in a numbered file
@@ -93,7 +100,7 @@ def _add_channel(scan: Volume, channel: Volume, rules: Rules) -> Volume:
     return replace(scan, voxels=voxels, mended={**scan.mended, **channel.mended})
 
 
-def read_scan(source: Source, modalities: Sequence[str], rules: Rules = Rules()) -> Volume:
+def _read_channels(source: Source, modalities: Sequence[str], rules: Rules) -> Volume:
     """Read a scan whose channels lie on a fourth axis, or in several files or series."""
     scan = source.read(is_literal=rules.is_literal)
     if rules.has_basic_dicom and volumes.UNEVEN_SLICES in scan.mended:
@@ -101,7 +108,27 @@ def read_scan(source: Source, modalities: Sequence[str], rules: Rules = Rules())
     if scan.voxels.shape[3] == 1:
         for later in _list_later_channels(source, len(modalities)):
             scan = _add_channel(scan, later.read(is_literal=rules.is_literal), rules)
-    return conform_to_modalities(scan, modalities, rules)
+    return scan
+
+
+def read_scan(source: Source, modalities: Sequence[str], rules: Rules = Rules()) -> Volume:
+    """Read a scan with all its channels, as a network of those `modalities` takes it."""
+    return conform_to_modalities(_read_channels(source, modalities, rules), modalities, rules)
+
+
+def read_frames(
+    config: Config, source: Source, modalities: Sequence[str], rules: Rules
+) -> list[Volume]:
+    """Read the frames of a time series as `read_scan` reads a scan. Any other scan is one frame."""
+    return split_frames(config, _read_channels(source, modalities, rules), modalities, rules)
+
+
+def split_frames(
+    config: Config, scan: Volume, modalities: Sequence[str], rules: Rules
+) -> list[Volume]:
+    """Return the frames of a scan in memory, each conformed to the `modalities`."""
+    frames = time_series.split(config, scan, len(modalities))
+    return [conform_to_modalities(frame, modalities, rules) for frame in frames]
 
 
 def _conform_colours(scan: Volume, modalities: Sequence[str]) -> Volume:
