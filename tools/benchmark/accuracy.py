@@ -4,7 +4,7 @@ import csv
 import itertools
 import json
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from tools.benchmark.turns import summarise_ratios
 REPEATS = 3
 _FIXRES_SCORE = r"^accuracy val epoch \d+ acc= (\S+)"
 TIMM_SCORE = r"^top1 (\S+)"
+NNUNET_RESULT = "^result (.*)"
 
 
 class Run(NamedTuple):
@@ -123,26 +124,42 @@ def _run_nnunet(command: Command) -> _SegmentationRun:
     return _SegmentationRun({"seconds": seconds, **printed}, cases)
 
 
-def compare_auto(task: Path) -> Result:
-    """Compare the Dice of V-Net's recipe `auto` with nnU-Net's on a task of the Decathlon.
+def compare_dice(
+    vnet_command: Command,
+    build_nnunet: Callable[[int], Command],
+    titles: Mapping[str, str],
+    time_factor: float = 1,
+) -> Result:
+    """Run our training, and then nnU-Net's for `time_factor` times as many seconds.
 
-    nnU-Net may spend as long on its training steps alone as our whole command has taken.
+    `build_nnunet` takes those seconds, and `titles` has the row's "work" and "peer".
     """
-    vnet_command = build_training(VNET, task, "--recipe auto")
     vnet = _run_vnet(vnet_command)
-    seconds = vnet.figures["seconds"]
-    # The arguments are the task, a folder to work in, and the seconds to train for.
-    nnunet_command = build_peer("nnunet", task, "work", str(seconds), line_pattern="^result (.*)")
+    seconds = round(time_factor * vnet.figures["seconds"])
+    nnunet_command = build_nnunet(seconds)
     nnunet = _run_nnunet(nnunet_command)
     if nnunet.cases != vnet.cases:
-        raise RunError("nnU-Net's fold 0 has other cases than ours, so the scores differ in kind.")
+        raise RunError("nnU-Net has scored other cases than we have, so the scores differ in kind.")
 
     row = {
-        "work": f"`{VNET}`, `auto`",
-        "peer": "nnU-Net, as long",
+        **titles,
         "measure": "Dice",
         "scores": [round(statistics.fmean(run.figures["dice"]), 4) for run in (vnet, nnunet)],
     }
     commands = {"auto": vnet_command, "nnU-Net": nnunet_command}
     measured = {"auto": vnet.figures, "nnU-Net": nnunet.figures | {"training_seconds": seconds}}
     return Result([row], commands, measured)
+
+
+def compare_auto(task: Path) -> Result:
+    """Compare the Dice of V-Net's recipe `auto` with nnU-Net's on a task of the Decathlon.
+
+    nnU-Net may spend as long on its training steps alone as our whole command has taken.
+    """
+
+    def build_nnunet(seconds: int) -> Command:
+        # The arguments are the task, a folder to work in, and the seconds to train for.
+        return build_peer("nnunet", task, "work", str(seconds), line_pattern=NNUNET_RESULT)
+
+    titles = {"work": f"`{VNET}`, `auto`", "peer": "nnU-Net, as long"}
+    return compare_dice(build_training(VNET, task, "--recipe auto"), build_nnunet, titles)

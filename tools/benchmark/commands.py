@@ -40,7 +40,7 @@ def find_python(folder: str) -> str:
 
 
 def build_training(
-    app: str, data: Path, flags: str, line_pattern: str | None = None, checkout: Path = ROOT
+    app: str, data: Path | None, flags: str, line_pattern: str | None = None, checkout: Path = ROOT
 ) -> Command:
     """Return the command that trains an app on the CPU.
 
@@ -48,7 +48,9 @@ def build_training(
     Another `checkout` of the project runs in this one's environment, so that only our code differs.
     """
     words = ["bash", str(checkout / app / "run.sh"), "train", *flags.split()]
-    words += ["--data", str(data), "--device", "cpu", "--out", "run"]
+    if data:
+        words += ["--data", str(data)]
+    words += ["--device", "cpu", "--out", "run"]
     variables = {
         "PYTHON": find_python(app),
         "PYTHONPATH": str(checkout),

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tools.benchmark import accuracy, own_data, speed
+from tools.benchmark import accuracy, flat_images, own_data, speed
 from tools.benchmark.result import Result
 
 
@@ -17,6 +17,8 @@ class Dataset(NamedTuple):
 FLOWERS = Dataset("flowers", "flowers-subset")
 EUROSAT = Dataset("eurosat")
 PCB = Dataset("pcb")
+MEMBRANES = Dataset("membranes")
+TILES = Dataset("tiles")  # with tiles-masks and tiles-groups.csv beside it
 IMAGENETTE = Dataset("imagenette", "imagenette-subset")
 SCANS = Dataset("Task04_Hippocampus", "hippocampus")
 
@@ -30,4 +32,6 @@ COMPARISONS: dict[str, tuple[Callable[[Path], Result], Dataset]] = {
     "own-data-pcb": (partial(own_data.compare, own_data.PCB), PCB),
     "imagenette-fast": (accuracy.compare_imagenette_fast, IMAGENETTE),
     "auto": (accuracy.compare_auto, SCANS),
+    "auto-membranes": (partial(flat_images.compare, flat_images.MEMBRANES), MEMBRANES),
+    "auto-tiles": (partial(flat_images.compare, flat_images.TILES), TILES),
 }

@@ -21,19 +21,24 @@ DATASET_ID = "4"  # nnU-Net numbers its data sets; the Decathlon's hippocampus h
 BATCH_SIZE = 2  # with its plan's 9, a CPU takes too few steps to learn
 
 
-def _run_tool(name: str, *flags: str) -> None:
+def run_tool(name: str, *flags: str) -> None:
     """Run one of nnU-Net's commands, from this Python's environment."""
     subprocess.run([Path(sys.executable).with_name(f"nnUNetv2_{name}"), *flags], check=True)
 
 
-def _prepare(task: Path, work: Path) -> None:
-    """Point nnU-Net's variables at the work folder, and convert, plan and preprocess the task."""
+def use_work_folder(work: Path) -> None:
+    """Point nnU-Net's variables at the work folder."""
     for name in ("raw", "preprocessed", "results"):
         os.environ[f"nnUNet_{name}"] = str(work / name)
     os.environ["nnUNet_n_proc_DA"] = "1"  # the cores are needed for the network
+
+
+def _prepare(task: Path, work: Path) -> None:
+    """Convert, plan and preprocess the task in the work folder."""
+    use_work_folder(work)
     # -np and -npfp are numbers of processes.
-    _run_tool("convert_MSD_dataset", "-i", str(task), "-overwrite_id", DATASET_ID, "-np", "2")
-    _run_tool("plan_and_preprocess", "-d", DATASET_ID, "-c", "3d_fullres", "-np", "2", "-npfp", "2")
+    run_tool("convert_MSD_dataset", "-i", str(task), "-overwrite_id", DATASET_ID, "-np", "2")
+    run_tool("plan_and_preprocess", "-d", DATASET_ID, "-c", "3d_fullres", "-np", "2", "-npfp", "2")
 
 
 def _set_batch_size(work: Path) -> None:
@@ -43,13 +48,13 @@ def _set_batch_size(work: Path) -> None:
     file.write_text(json.dumps(plans), encoding="utf-8")
 
 
-def _switch_to_bfloat16(network: Any) -> None:
+def _switch_to_bfloat16(network: Any, layout: Any) -> None:
     """Make the network compute in bfloat16, as nnU-Net does not on a CPU. Logits stay float32."""
-    forward = network.to(memory_format=torch.channels_last_3d).forward
+    forward = network.to(memory_format=layout).forward
 
     def forward_in_bfloat16(volumes: torch.Tensor) -> Any:
         with torch.autocast("cpu", torch.bfloat16):
-            logits = forward(volumes.contiguous(memory_format=torch.channels_last_3d))
+            logits = forward(volumes.contiguous(memory_format=layout))
         if isinstance(logits, list):  # deep supervision has logits at several resolutions
             return [level.float() for level in logits]
         return logits.float()
@@ -57,11 +62,14 @@ def _switch_to_bfloat16(network: Any) -> None:
     network.forward = forward_in_bfloat16
 
 
-def _train(trainer: Any, seconds: float) -> int:
-    """Train for that long, with the whole schedule spread over it. Return the number of steps."""
+def train(trainer: Any, seconds: float, layout: Any = torch.channels_last_3d) -> int:
+    """Train for that long, with the whole schedule spread over it. Return the number of steps.
+
+    `layout` is the memory format for bfloat16.
+    """
     trainer.on_train_start()
     if machine.cpu_has("avx512_bf16"):
-        _switch_to_bfloat16(trainer.network)
+        _switch_to_bfloat16(trainer.network, layout)
     trainer.network.train()
     steps = 0
     started = time.perf_counter()
@@ -85,7 +93,7 @@ def main(task: Path, work: Path, seconds: float) -> None:
     from nnunetv2.run.run_training import get_trainer_from_args  # after the variables are set
 
     trainer = get_trainer_from_args(DATASET_ID, "3d_fullres", fold=0, device=torch.device("cpu"))
-    steps = _train(trainer, seconds)
+    steps = train(trainer, seconds)
     trainer.perform_actual_validation()
     scores = json.loads(Path(trainer.output_folder, "validation", "summary.json").read_bytes())
     _, validation_cases = trainer.do_split()
