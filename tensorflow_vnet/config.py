@@ -162,6 +162,11 @@ class Config:
     base_lr: float = setting(
         1e-4, "peak learning rate, whatever the number of processes", "training", trains=True,
         aliases=("lr",), low=0)
+    lr_factor: float | None = setting(
+        None, "factor on --base-lr (default: 1; for a warm start on a cosine schedule, one minus "
+        "its parent's Dice, but at least 0.1)", "training", trains=True, low=0)
+    allow_worse: bool = setting(
+        False, "export a warm start even if it is clearly worse than its parent", "training")
     schedule: str = setting(
         "constant", "learning rate schedule after the warm-up", "training", trains=True,
         choices=("constant", "cosine"))

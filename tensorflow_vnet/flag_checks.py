@@ -102,6 +102,8 @@ def _find_run_problems(config: Config, flags: Mapping[str, Any]) -> Iterator[str
         yield "--weight-decay is AdamW's or Muon's"
     if "flip_axes" in flags and not config.augment:
         yield "--flip-axes has no effect without --augment"
+    if flags.get("allow_worse") and not config.checkpoint:
+        yield "--allow-worse is for a warm start, with --checkpoint"
     if config.to == "tftrt":
         yield "--to tftrt: TF-TRT has left TensorFlow. Use --to onnx, which TensorRT reads"
     if config.precision != "FP32":

@@ -5,13 +5,14 @@
 
 import shlex
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from common import checkpoints
+from common.data import fingerprints
 from common.errors import UsageError
 from common.run import report, run_folder, summaries
 from common.run.summary_record import Summary
@@ -21,10 +22,12 @@ from tensorflow_vnet.commands import train
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, folds, layouts, relations
 from tensorflow_vnet.deploy import weight_loader
+from tensorflow_vnet.deploy.records import DiceByCase, VNetManifest
 from tensorflow_vnet.deploy.weight_loader import FOLD
 from tensorflow_vnet.distributed.process_group import ProcessGroup
-from tensorflow_vnet.engine import case_table, figures, never_found
+from tensorflow_vnet.engine import case_table, figures, never_found, parent_comparison
 from tensorflow_vnet.engine.case_table import CaseTable
+from tensorflow_vnet.engine.parent_comparison import ParentSummary
 from tensorflow_vnet.engine.result import Result, summarise
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 from tensorflow_vnet.engine.summary import VNetSummary, has_scribbles
@@ -115,6 +118,26 @@ def _pool_causes(folds: list[Summary], meter: SegmentationMetrics) -> dict[str, 
     return causes
 
 
+def _pool_parent(runs: list[Path], table: CaseTable) -> ParentSummary | None:
+    """Compare the pooled scores with those of the folds' parent, if all folds have scored one."""
+    held_out: DiceByCase = {}
+    digest_by_name: dict[str, str] = {}
+    for run in runs:
+        manifest = checkpoints.find_manifest(run)
+        parent = manifest.read_part(VNetManifest).parent if manifest else None
+        if parent is None:
+            return None
+        held_out |= parent.held_out
+        weights_sha256 = parent.weights_sha256
+        digest_by_name |= fingerprints.read_file_list(run).get("val", {})
+    case_digests = [digest_by_name.get(name, "") for name in table.names]
+    labels = table.meter.labels[1:]
+    parent_dice = parent_comparison.look_up(held_out, case_digests, len(labels))
+    patients = table.list_patients()
+    comparisons = parent_comparison.compare(parent_dice, table.meter.dice, patients, labels)
+    return ParentSummary(weights_sha256, comparisons)
+
+
 def _pool_warnings(folds: list[Summary]) -> list[str]:
     """Return each of the folds' warnings once, without those on labels that one has not found."""
     warnings = []
@@ -184,14 +207,20 @@ def _write_pooled_result(config: Config, group: ProcessGroup, runs: list[Path]) 
         for run, fold in zip(runs, folds, strict=True)
     ]
     sections = {"Folds": report.format_table(("run", "cases", score), rows)}
+    lines = [result.describe()]
+    if beside_parent := _pool_parent(runs, table):
+        summary = summary.add({"parent": asdict(beside_parent)})
+        sections |= beside_parent.build_sections()
+        lines += beside_parent.describe()
     sections |= figures.build_tables(result)
     run_folder.write_settings(config, APP, "train")
     case_table.write(config.out, table)
     run_folder.write_result(config.out, summary, config.expected, sections)
     out = summaries.shorten_path(config.out)
+    legend = "\n".join(lines)
     group.info(
         f"\nAll {len(runs)} folds, each case scored by the network that did not train on it\n"
-        f"{result.describe()}\n{summaries.describe(summary)}\n"
+        f"{legend}\n{summaries.describe(summary)}\n"
         f"Report:       {out / run_folder.REPORT}\n"
         f"Ensemble:     {summaries.find_program_name()} predict FILES "
         f"--checkpoint {shlex.quote(str(out))}"

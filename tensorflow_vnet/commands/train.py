@@ -3,7 +3,7 @@
 `whole_labels` are the labels of which a prediction keeps only the largest connected component.
 """
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,8 @@ from tensorflow_vnet.engine import (
     figures,
     forecast,
     never_found,
+    parent_check,
+    parent_comparison,
     scores,
 )
 from tensorflow_vnet.engine.case_table import CaseTable
@@ -37,6 +39,7 @@ from tensorflow_vnet.engine.epoch import recalibrate, train_one_epoch
 from tensorflow_vnet.engine.result import summarise
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 from tensorflow_vnet.engine.summary import VNetSummary
+from tensorflow_vnet.engine.warm_start import Parent
 from tensorflow_vnet.imaging.predictor import Predictor
 from tensorflow_vnet.modeling.networks import choose_dtype
 
@@ -51,38 +54,50 @@ def train(request: Config, group: ProcessGroup) -> None:
         group.info(
             f"The recipe is for {request.replicas} processes, and this run has {group.size}."
         )
-    # `source` is the stored weights to start from, or None for a random start or a resumed run.
-    config, data, source = resolve.resolve_training(request, group)
+    # `parent` is the network to start from, or None for a random start or a resumed run.
+    config, data, parent = resolve.resolve_training(request, group)
     # The files and folders that this app writes into --out, beside those of every run.
     reserved = (CHECKPOINTS, LATEST, case_table.FILE)
     with TrainingRun(APP, PACKAGES, config, data, group, TrainingState(), reserved) as run:
         if not run.is_finished():
-            _run_epochs(run, _start(run, config, group, data, source))
+            state = _start(run, config, group, data, parent)
+            _run_epochs(run, state, _build_predictor(run, state, parent))
     if not group.is_main:
         return
     legend = run.summary.read_part(VNetSummary).describe(run.summary.metrics)
     run.print_result(_REAL_DATA_COMMAND, before=f"\n{legend}" if legend else "")
 
 
-def _build_predictor(run: TrainingRun, state: State) -> Predictor:
+def _build_predictor(run: TrainingRun, state: State, parent: Parent | None) -> Predictor:
     """Return a predictor on the network that is being trained. It never computes in float16."""
     dtype = choose_dtype(replace(state.config, use_amp=False))
     forward = inference.compile_forward(state.step.network, dtype)
-    whole_labels: tuple[int, ...] = ()
+    whole_labels = parent.whole_labels if parent else ()
     # A run that resumes may have chosen those labels already.
     if run.checkpoint:
         whole_labels = Weights(run.checkpoint.folder, run.checkpoint.manifest).whole_labels
     return Predictor(state.config, state.data.task.labels, [forward], whole_labels)
 
 
-def _run_epochs(run: TrainingRun, state: State) -> None:
+def _settle_final_network(state: State, starting: Predictor) -> tuple[State, Predictor]:
+    """Choose the trained network's whole labels, and undo a warm start that has done harm.
+
+    `starting` is the predictor that the training has used so far.
+    """
+    whole_labels = components.find_whole_labels(starting, state.data, state.group)
+    predictor = replace(starting, whole_labels=whole_labels)
+    state = parent_check.undo_if_worse(state, predictor, starting)
+    is_undone = state.parent and state.parent.undone_for
+    return state, starting if is_undone else predictor
+
+
+def _run_epochs(run: TrainingRun, state: State, predictor: Predictor) -> None:
     """Train the remaining epochs, then export and report the final weights."""
     config = state.config
     group = state.group
     data = state.data
     step_count = state.steps_per_epoch
     global_batch_size = config.batch_size * group.size
-    predictor = _build_predictor(run, state)
     evaluate = partial(evaluation.evaluate, group=group, task=data.task, val=data.val, log=run.log)
     meter = None
 
@@ -98,8 +113,7 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
         if run.progress.needs_recalibration(config, step_count, config.bn_decay):
             recalibrate(state, epoch)
         if is_last:
-            whole_labels = components.find_whole_labels(predictor, data, group)
-            predictor = replace(predictor, whole_labels=whole_labels)
+            state, predictor = _settle_final_network(state, predictor)
         if evaluation.is_due(config, epoch) and len(data.val):
             meter = evaluate(predictor, with_surfaces=is_last)
             results["val"] = meter.compute_scores()
@@ -118,18 +132,18 @@ def _run_epochs(run: TrainingRun, state: State) -> None:
 
 
 def _start(
-    run: TrainingRun, config: Config, group: ProcessGroup, data: Data, source: Weights | None
+    run: TrainingRun, config: Config, group: ProcessGroup, data: Data, parent: Parent | None
 ) -> State:
     """Build the training's state, open the run's log, and say what is about to be trained.
 
-    The weights come from the run's last checkpoint if it resumes, else from `source`, and else they
+    The weights come from the run's last checkpoint if it resumes, else from `parent`, and else they
     are random.
     """
     if run.checkpoint:
         last = Weights(run.checkpoint.folder, run.checkpoint.manifest)
         state = checkpointing.resume(config, group, data, last, run.progress)
     else:
-        state = checkpointing.start(config, group, data, source, run.progress)
+        state = checkpointing.start(config, group, data, parent, run.progress)
     details: dict[str, object] = {"engine": group.engine}
     if config.uses_patches:
         details |= {"plan": planning.to_json(config), "precision": choose_dtype(config).name}
@@ -138,6 +152,9 @@ def _start(
     run.start(exporting.FILES, details, log_file=config.report_file, **LOG_STYLE)
     evaluation.log_settings(run.log, config)
     run.log.info(_describe_training(state))
+    if state.parent and len(data.val):
+        parent_dice = parent_check.look_up_held_out(state)
+        run.log.info(parent_comparison.describe_parent(parent_dice, data.task.labels.names[1:]))
     for warning in (*data.warnings, *data.overlap.warnings()):
         run.log.info(f"Warning: {warning}")
     if config.uses_patches and run.epochs():
@@ -185,6 +202,10 @@ def _finish(
         steps = config.epochs * state.steps_per_epoch
         details["never_found"] = never_found.explain_training(config, data.train, meter, steps)
         run.warnings += never_found.describe(details["never_found"])
+    if beside_parent := parent_check.summarise(state, meter):
+        sections = beside_parent.build_sections() | sections
+        details["parent"] = asdict(beside_parent)
+        run.warnings += beside_parent.list_warnings()
     if config.use_amp:
         details["skipped_steps"] = int(state.step.loss_scale.skipped_steps)
     run.finish(metrics, sections, **details)

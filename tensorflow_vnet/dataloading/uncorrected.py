@@ -58,7 +58,7 @@ def describe(cases: Sequence[Case], is_predicted: NDArray[np.bool_]) -> list[str
     """Return a note on the cases that `is_predicted` marks, if there are any."""
     if not is_predicted.any():
         return []
-    example = cases[is_predicted.argmax()].name
+    example = cases[int(is_predicted.argmax())].name
     return [
         f"{is_predicted.sum()} masks are predictions that nobody has corrected, such as that of "
         f"{example}. They are not scored."

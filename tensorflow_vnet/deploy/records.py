@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+# For the digest of each case, the Dice of each foreground label, or None where there is no score.
+DiceByCase = dict[str, list[float | None]]
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -29,6 +32,17 @@ class HeldOut:
 
 
 @dataclass(frozen=True)
+class ParentRecord:
+    """What a warm start keeps of the network that it began from, which is not read again."""
+
+    weights_sha256: str
+    training: DiceByCase  # on a sample of the training cases
+    held_out: DiceByCase
+    added_outputs: tuple[int, ...] = ()  # those for new labels, if others were kept
+    undone_for: str | None = None  # the loss for which the starting weights were put back
+
+
+@dataclass(frozen=True)
 class VNetManifest:
     preprocessing: Preprocessing
     loss: str
@@ -40,3 +54,4 @@ class VNetManifest:
     trained_on: dict[str, Any] | None = None  # ranges of the training scans' spacing and intensity
     usual_labels: list[int] | None = None  # the indices of those that nearly all training scans had
     held_out: HeldOut | None = None
+    parent: ParentRecord | None = None  # only in the checkpoints of a warm start

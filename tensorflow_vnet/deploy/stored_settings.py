@@ -19,7 +19,8 @@ _READING_RULES = ("case_rules", "correct_ct")  # a new run reads its cases by to
 def adopt(config: Config, source: Weights, *, for_training: bool = False) -> Config:
     """Return `config` with the weights' settings, where the recipe and the flags leave them open.
 
-    A training on patches keeps the network, and plans the rest from its own data.
+    A training on patches takes only the network here. The rest depends on its data, and is decided
+    in inherited_plan.py.
 
     `for_training` says that the weights are the start of a new training. Settings that ask for
     another network than the stored one are refused.

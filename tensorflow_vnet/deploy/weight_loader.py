@@ -81,20 +81,15 @@ class Weights(Checkpoint):
         """Whether TensorFlow's variables are there, as they are in all but an ONNX-only export."""
         return any(name.endswith(".index") for name in self.manifest.files)
 
+    def require_variables(self) -> None:
+        if not self.has_variables:
+            raise UsageError(f"{self.folder} holds ONNX alone. Give a checkpoint or a SavedModel.")
+
     @property
     def prefix(self) -> str:
         """TensorFlow's name for the files of the variables."""
-        if not self.has_variables:
-            raise UsageError(f"{self.folder} holds ONNX alone. Give a checkpoint or a SavedModel.")
+        self.require_variables()
         return str(self.file(".index").with_suffix(""))
-
-    def has_labels(self, labels: Labels) -> bool:
-        """Whether the last layer is for these labels."""
-        if self.labels.are_regions != labels.are_regions or self.labels.conflicts_with(labels):
-            return False
-        if self.record.original:  # NVIDIA's checkpoints have no names to compare
-            return True
-        return self.labels.are_unnamed == labels.are_unnamed
 
     def check_fit(self, config: Config, path: Path, profile: Profile) -> list[str]:
         """Refuse, or return warnings about, a scan unlike those that this network trained on."""

@@ -3,13 +3,15 @@
 `whole_labels` are the labels of which a prediction keeps only the largest connected component.
 """
 
+import io
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from common.data import digests
 from common.data.order import count_steps_per_epoch
@@ -21,18 +23,19 @@ from tensorflow_vnet.dataloading import discovery, splits
 from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.splits import Data
-from tensorflow_vnet.dataloading.task import Task
 from tensorflow_vnet.deploy import inference
+from tensorflow_vnet.deploy.records import ParentRecord
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import ProcessGroup
+from tensorflow_vnet.engine import warm_start
 from tensorflow_vnet.engine.step import TrainStep
-from tensorflow_vnet.imaging import channels
+from tensorflow_vnet.engine.warm_start import Parent
 from tensorflow_vnet.imaging.files import profiles
-from tensorflow_vnet.modeling.networks import Network, build_network
+from tensorflow_vnet.modeling.networks import build_network
 
 CHECKPOINTS = "checkpoints"
 LATEST = "checkpoint"  # the file that tf.train.latest_checkpoint reads
-_INPUT_AXIS = 3  # of a convolution's kernel
+_STARTING_WEIGHTS = "starting-weights.npz"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class State:
     step: TrainStep
     data: Data
     progress: TrainingState
+    parent: ParentRecord | None = None  # of the network that a warm start began from
+    # The variables before a warm start's first step, if they know all labels and can be put back.
+    starting_weights: Sequence[NDArray[np.float32]] = ()
 
     @property
     def config(self) -> Config:
@@ -77,40 +83,22 @@ class State:
         )
 
 
-def _reorder_input_channels(network: Network, before: list[str], now: list[str]) -> None:
-    """Reorder the first kernel's inputs from the channel names `before` to those of `now`."""
-    kernel = network.first.convolution.kernel
-    kernel.assign(tf.gather(kernel, channels.align(now, before), axis=_INPUT_AXIS))
-
-
-def _copy_weights(config: Config, source: Weights, network: Network, task: Task) -> list[str]:
-    """Copy the layers of `source` that suit the task, and return a description of the others."""
-    has_same_channel_count = len(source.modalities) == len(task.modalities)
-    new_layers = {}
-    if not source.has_labels(task.labels):
-        new_layers["a new last layer for other labels"] = network.output
-    if not has_same_channel_count:
-        new_layers["a new first layer for other channels"] = network.first
-    skipped = {variable.ref() for layer in new_layers.values() for variable in layer.variables}
-    trained_network = inference.load_network(config, source)
-    for variable, trained in zip(network.variables, trained_network.variables, strict=True):
-        if variable.ref() not in skipped:
-            variable.assign(trained)
-    if has_same_channel_count:
-        _reorder_input_channels(network, source.modalities, task.modalities)
-    return list(new_layers)
-
-
 def start(
-    config: Config, group: ProcessGroup, data: Data, source: Weights | None, progress: TrainingState
+    config: Config, group: ProcessGroup, data: Data, parent: Parent | None, progress: TrainingState
 ) -> State:
-    """Begin a training from `source`, or from random weights without one."""
+    """Begin a training from its `parent`, which is scored first, or else from random weights."""
     network = build_network(config, len(data.task.modalities), data.task.labels)
-    if source:
-        new_layers = _copy_weights(config, source, network, data.task)
-        group.info(", with ".join([f"Starting from {source.folder}", *new_layers]))
+    record = None
+    starting_weights = []
+    if parent:
+        warm_start.copy_weights(config, parent.source, network, data.task, group.info)
+        record = parent.build_record(data.val.cases)
+        if not parent.new_label_count:
+            starting_weights = [variable.numpy() for variable in network.variables]
     group.broadcast(network.variables)
-    return State(TrainStep(config, group, network, data.train.targets), data, progress)
+    added_outputs = record.added_outputs if record else ()
+    step = TrainStep(config, group, network, data.train.targets, added_outputs)
+    return State(step, data, progress, record, starting_weights)
 
 
 def _build_manifest(state: State, whole_labels: Sequence[int]) -> dict[str, Any]:
@@ -128,6 +116,8 @@ def _build_manifest(state: State, whole_labels: Sequence[int]) -> dict[str, Any]
         manifest["synonyms"] = data.task.labels.synonyms.entries
     if config.uses_patches:
         manifest["plan"] = planning.to_json(config)
+    if state.parent:
+        manifest["parent"] = asdict(state.parent)
     return manifest
 
 
@@ -151,6 +141,10 @@ def save_checkpoint(state: State, whole_labels: Sequence[int]) -> None:
             state.build_checkpoint().write(str(folder / name))
         except tf.errors.OpError as error:
             raise inference.to_os_error(error) from error
+        if state.starting_weights and progress.next_epoch < state.config.epochs:
+            content = io.BytesIO()
+            np.savez(content, *state.starting_weights)
+            (folder / _STARTING_WEIGHTS).write_bytes(content.getvalue())
 
     manifest = _build_manifest(state, whole_labels)
     # The epochs that --save-interval names are kept, beside the newest checkpoints and the best.
@@ -166,7 +160,14 @@ def resume(
 ) -> State:
     """Continue a training from its `last` checkpoint, with the optimiser's state."""
     network = build_network(config, len(last.modalities), last.labels)
-    state = State(TrainStep(config, group, network, data.train.targets), data, progress)
+    starting_weights = []
+    if _STARTING_WEIGHTS in last.manifest.files:
+        with np.load(last.folder / _STARTING_WEIGHTS) as arrays:
+            starting_weights = list(arrays.values())
+    record = last.record.parent
+    added_outputs = record.added_outputs if record else ()
+    step = TrainStep(config, group, network, data.train.targets, added_outputs)
+    state = State(step, data, progress, record, starting_weights)
     state.build_checkpoint().read(last.prefix).assert_consumed()
     progress.resume(last, config, group)
     return state

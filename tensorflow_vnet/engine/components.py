@@ -58,7 +58,7 @@ def _measure_gains(mask: LabelMap, truth: LabelMap, candidates: list[int]) -> ND
 def find_whole_labels(predictor: Predictor, data: Data, group: ProcessGroup) -> tuple[int, ...]:
     """Return the labels that should keep only their largest component. Every rank calls this.
 
-    Where there is nothing to decide, the predictor's labels are returned as they are.
+    The predictor's own such labels, which a warm start has from its parent, are always among them.
     """
     config = predictor.config
     train = data.train
@@ -94,4 +94,4 @@ def find_whole_labels(predictor: Predictor, data: Data, group: ProcessGroup) -> 
     if chosen:
         text = ", ".join(names[label] if label else "the foreground" for label in chosen)
         group.info(f"Only the largest part is kept of {text}: the training cases bear that out.")
-    return chosen
+    return tuple(sorted({*predictor.whole_labels, *chosen}))

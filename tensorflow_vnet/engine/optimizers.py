@@ -150,6 +150,8 @@ def compute_learning_rate(config: Config, step: int, total_steps: int) -> float:
     """Return a step's rate: a linear warm-up, times a cosine if that is the schedule."""
     warm_up = min(1.0, (step + 1) / max(config.lr_warmup_steps, 1))
     rate = config.base_lr * warm_up
+    if config.lr_factor is not None:
+        rate *= config.lr_factor
     if config.schedule == "cosine":
         rate *= (1 + math.cos(math.pi * step / total_steps)) / 2
     return rate

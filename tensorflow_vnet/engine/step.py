@@ -16,6 +16,7 @@ from tensorflow_vnet.modeling.networks import Network, choose_dtype
 
 _INITIAL_SCALE = 2.0**15
 _GROWTH_STEPS = 2000
+_ADDED_OUTPUT_RATE_FACTOR = 10  # the usual one for a new head on a trained network
 
 
 class LossScale(tf.Module):
@@ -41,15 +42,22 @@ class TrainStep:
     """A network with its optimiser. Calling it trains on one batch."""
 
     def __init__(
-        self, config: Config, group: ProcessGroup, network: Network, targets: Targets | None = None
+        self,
+        config: Config,
+        group: ProcessGroup,
+        network: Network,
+        targets: Targets | None = None,
+        added_outputs: Sequence[int] = (),
     ) -> None:
         """Create the optimiser and compile the step.
 
         `targets` tells the loss what the masks' values mean where labels overlap or are unknown.
+        `added_outputs` are those that a warm start has added for new labels. They learn faster.
         """
         self.config = config
         self.group = group
         self.network = network
+        self.added_outputs = list(added_outputs)
         self.table = targets.build_training_table() if targets else None
         self.are_regions = bool(targets and targets.are_regions)
         self.variables = list(network.trainable_variables)
@@ -100,7 +108,14 @@ class TrainStep:
         """Clip the gradients if the settings ask for it, and update the variables."""
         if self.config.gradient_clipping == "global_norm":
             gradients = tf.clip_by_global_norm(gradients, 1.0)[0]
+        last_layer = self.network.output.trainable_variables if self.added_outputs else ()
+        values_before = [variable.read_value() for variable in last_layer]
         self.optimizer.apply(self.variables, gradients, rate)
+        # An optimiser has one rate, so the update of the added outputs is stretched afterwards.
+        for variable, before in zip(last_layer, values_before, strict=True):
+            factors = np.ones(variable.shape[-1], np.float32)
+            factors[self.added_outputs] = _ADDED_OUTPUT_RATE_FACTOR
+            variable.assign(before + (variable - before) * factors)
 
     def _train(self, volumes: tf.Tensor, masks: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
         """Average the gradients over the ranks, apply them, and return the mean loss.

@@ -8,6 +8,7 @@ from typing import Any
 from common.run.summary_record import Summary
 from tensorflow_vnet.engine import case_scores, scores
 from tensorflow_vnet.engine.intervals import Estimate, describe_method
+from tensorflow_vnet.engine.parent_comparison import ParentSummary
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 
 # The console gives the intervals of these scores. The summary and the report have those of all.
@@ -108,12 +109,15 @@ class VNetSummary:
     intervals: dict[str, Estimate] = field(default_factory=dict)  # by the score's name
     lesions: dict[str, LesionCounts] = field(default_factory=dict)  # by label
     never_found: dict[str, str] = field(default_factory=dict)  # the likely causes, by label
+    parent: ParentSummary | None = None  # of a warm start
 
     def describe(self, metrics: Mapping[str, Any]) -> str:
         """Return the text that precedes the summary's `metrics` on the console."""
         lines = self.surfaces.describe() if self.surfaces else []
         lines += [f"{label}: {counts.describe()}" for label, counts in self.lesions.items()]
         lines += _describe_intervals(self.intervals)
+        if self.parent:
+            lines += self.parent.describe()
         if "soft_dice" in metrics:
             lines.append(scores.LEGEND)
         return "\n".join(lines)

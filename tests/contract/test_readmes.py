@@ -79,7 +79,7 @@ def shortened(app, words):
         return [*words, "--benchmark-steps", 2, "--benchmark-warmup-steps", 1]
     if command != "train":
         return words
-    is_planned = config.name in ("own-data", "auto") and not config.checkpoint
+    is_planned = config.name == "auto" or (config.name == "own-data" and not config.checkpoint)
     flags = SHORTER[app] if is_planned else "--epochs 2"
     return [*words, *flags.split(), *["--data", "all"] * bool(config.dataset)]
 

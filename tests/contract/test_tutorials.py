@@ -32,8 +32,7 @@ def test_a_tutorial_runs_to_its_end(driver, tmp_path, monkeypatch):
     for words in lines:
         driver.started.append(Command(driver.app, shortened(app, words), tmp_path))
         driver.started[-1].finish(seconds=600)
-    (run,) = (tmp_path / "runs").iterdir()
-    assert summary(run)["status"] == "complete"
+    assert {summary(run)["status"] for run in (tmp_path / "runs").iterdir()} == {"complete"}
     monkeypatch.chdir(tmp_path)
     names = examples.run(f"docs/tutorials/{PAGES[app]}.md")
     if is_photos:

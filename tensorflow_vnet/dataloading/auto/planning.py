@@ -68,8 +68,10 @@ def _has_unlabelled_voxels(case: Measures) -> bool:
     return any(all(state == UNKNOWN for state in row) for row in case.table)
 
 
-def find_single_part_labels(measures: Sequence[Measures]) -> list[int]:
-    """Return the labels that may be one connected piece, as far as enough cases can show it.
+def find_single_part_labels(
+    measures: Sequence[Measures], min_cases: int = _MIN_CASES_FOR_ONE_PIECE
+) -> list[int]:
+    """Return the labels that may be one connected piece, as far as `min_cases` cases show it.
 
     Sparse masks cut any structure into pieces, so they rule out no label.
     """
@@ -79,7 +81,7 @@ def find_single_part_labels(measures: Sequence[Measures]) -> list[int]:
         # For each case with the label: the size of its second largest part over that of its
         # largest.
         second_parts = figures[~np.isnan(figures[:, SECOND_PART]), SECOND_PART]
-        if len(second_parts) < _MIN_CASES_FOR_ONE_PIECE:
+        if len(second_parts) < min_cases:
             continue
         if is_sparse or np.mean(second_parts < _MAX_SECOND_PART) >= _MIN_ONE_PIECE_SHARE:
             labels.append(label)
@@ -169,6 +171,16 @@ def _check_units(measures: Sequence[Measures]) -> None:
         )
 
 
+def estimate_capacity(config: Config, task: Task, gpu: Gpu | None) -> Capacity:
+    """Return the sizes that `gpu`, or else the CPU, allows in the precision of `config`."""
+    limits = capacity.estimate(
+        gpu_bytes=gpu.memory if gpu else 0,
+        label_count=len(task.labels),
+        is_16_bit=config.use_amp or bool(config.bfloat16),
+    )
+    return capacity.flatten(limits, has_gpu=bool(gpu)) if config.flat else limits
+
+
 def plan(
     config: Config, task: Task, measures: Sequence[Measures], gpu: Gpu | None = None
 ) -> Config:
@@ -178,17 +190,12 @@ def plan(
     """
     if gpu and gpu.has_tensor_cores and not config.bfloat16:
         config = _propose(config, use_amp=True)
-    limits = capacity.estimate(
-        gpu_bytes=gpu.memory if gpu else 0,
-        label_count=len(task.labels),
-        is_16_bit=config.use_amp or bool(config.bfloat16),
-    )
     _check_units(measures)
     if flat_geometry.are_images(measures) and not config.spans_slices:
         config = _propose(config, flat=True)
     if config.flat:
-        limits = capacity.flatten(limits, has_gpu=bool(gpu))
         measures = list(map(flat_geometry.lay_flat, measures))
+    limits = estimate_capacity(config, task, gpu)
     config = _plan_network(config, measures, limits)
     config = _propose(
         config,

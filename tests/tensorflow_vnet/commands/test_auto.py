@@ -113,7 +113,7 @@ def test_finer_copies_of_a_task_are_recognised_and_resampled_or_refused(
 
 
 @pytest.mark.slow
-def test_label_names_must_agree_but_for_their_case(run, trained, task_folder, tiny, tmp_path):
+def test_label_names_must_agree_but_for_their_case(run, trained, task_folder, tmp_path):
     own = shutil.copytree(task_folder, tmp_path / "own")
     index = json.loads((own / "dataset.json").read_text())
 
@@ -122,10 +122,8 @@ def test_label_names_must_agree_but_for_their_case(run, trained, task_folder, ti
 
     name("background", "block", "ball")
     assert "1: 'ball'" in run(f"eval --checkpoint {trained} --data {own}", status=2)
-    line = f"train --checkpoint {trained} --data {own} {tiny}"
-    assert "new last layer" in run(f"{line} --out swapped")
     name("Background", "BALL", "Block")
-    assert "new last layer" not in run(f"{line} --out same")
+    assert "dice.BALL" in run(f"eval --checkpoint {trained} --data {own}")
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import nibabel
 import numpy as np
 import pytest
 import SimpleITK
+from PIL import Image
 
 from common import editable_files
 from common.data.seen import Seen
@@ -47,6 +48,18 @@ def test_a_copy_is_known_until_one_voxel_is_edited(scan, tmp_path, suffix):
     image[1, 2, 3] = 1 - image[1, 2, 3]
     SimpleITK.WriteImage(image, copy)
     assert volumes.is_predicted_mask(copy) and not uncorrected.is_uncorrected(copy)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+@pytest.mark.parametrize("colours", [{}, {1: "#ff0000", 2: "#00ff00"}])
+def test_an_images_mask_is_known_too(tmp_path, suffix, colours):
+    pixels = np.random.default_rng(0).integers(0, 3, (6, 9), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "scan.png")
+    scan = volumes.read(tmp_path / "scan.png")
+    path = tmp_path / f"mask{suffix}"
+    mask = scan.voxels[..., 0].astype(np.uint8)
+    path.write_bytes(volumes.encode_mask_as_image(path.name, mask, scan, colours))
+    assert uncorrected.is_uncorrected(path)
 
 
 def test_drawn_masks_are_truth_and_old_predictions_are_known_in_their_folder(scan, tmp_path):

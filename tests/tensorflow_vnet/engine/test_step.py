@@ -151,3 +151,10 @@ def test_the_forward_and_backward_pass_are_those_of_a_vnet_in_numpy():
     gradients = values(theirs.gradient(logits, network.trainable_variables, tf.constant(pull)))
     wanted = np.concatenate([one.ravel() for one in tape.gradients(pull, own.values())])
     np.testing.assert_allclose(gradients, wanted, atol=1e-4 * np.abs(wanted).max())
+
+
+def test_only_an_added_output_moves_ten_times_as_far():
+    config = Config(downscale_blocks=(1,), upscale_blocks=(), base_width=4, optimizer="adamw")
+    step = TrainStep(config, ProcessGroup(), VNet(config, 1, 2), added_outputs=[1])
+    step(VOLUMES, MASKS, 0.01)  # Adam's first step is as long as the rate
+    np.testing.assert_allclose(np.abs(step.network.output.bias), [0.01, 0.1], rtol=1e-3)
