@@ -38,10 +38,11 @@ class Engine(NamedTuple):
 
 def _has_usable_gpu() -> bool:
     """Return whether the machine has a GPU, and the installed onnxruntime is built for CUDA."""
+    if not accelerators.list_gpus():
+        return False
     import onnxruntime
 
-    has_provider = _PROVIDERS["cuda"] in onnxruntime.get_available_providers()
-    return has_provider and bool(accelerators.list_gpus())
+    return _PROVIDERS["cuda"] in onnxruntime.get_available_providers()
 
 
 def choose(device: str = "auto", threads: int | None = None) -> Engine:

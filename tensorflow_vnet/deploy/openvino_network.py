@@ -8,6 +8,8 @@ import numpy as np
 import openvino
 from numpy.typing import NDArray
 
+from tensorflow_vnet.deploy import winograd
+
 Floats = NDArray[np.float32]
 
 
@@ -22,6 +24,7 @@ class OpenVinoNetwork:
     def __init__(self, file: Path, threads: int, *, bfloat16: bool = False) -> None:
         self._core = openvino.Core()
         self._model = self._core.read_model(file.read_bytes())
+        self._bfloat16 = bfloat16
         self._properties = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_NUM_THREADS": threads,
@@ -38,6 +41,8 @@ class OpenVinoNetwork:
         """Prepare `_request` for one volume (x, y, z, channel) of that shape."""
         model = self._model.clone()
         model.reshape([1, *shape])
+        if not (self._bfloat16 or model.is_dynamic()):
+            winograd.rewrite(model)
         compiled = self._core.compile_model(model, "CPU", self._properties)
         self._request = compiled.create_infer_request()
         self._shape = shape
