@@ -55,7 +55,8 @@ def _format_command(command: Command, data: Path) -> str:
         if earlier_checkout:
             portable = portable.replace(f"{earlier_checkout}/", "EARLIER/")
         portable = portable.removeprefix(f"{ROOT}/")
-        words.append("python" if portable.endswith("/bin/python") else portable)
+        # A program of an environment, such as its Python, is given by its name alone.
+        words.append(Path(portable).name if Path(portable).parent.name == "bin" else portable)
     return shlex.join(words)
 
 

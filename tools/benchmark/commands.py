@@ -16,7 +16,7 @@ EPL = "tensorflow_epl_resnet"
 VNET = "tensorflow_vnet"
 
 # What `machine.keep_freed_memory` does in the apps. PyTorch's tuning guide gives like advice.
-_TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+TUNED_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 _STEP_PATTERNS = {
     FIXRES: r"^\[\d+, \d+\] loss",
     PADDLE: r"Iteration: \d+ .*train\.loss",
@@ -67,4 +67,4 @@ def build_resnet50(app: str, images: Path, flags: str = "", batch_size: int = 16
 def build_peer(script: str, *arguments: str | Path, line_pattern: str = "^step ") -> Command:
     """Return the command that runs a script of tools/peers."""
     words = [find_python(PEERS), "-m", f"tools.peers.{script}", *arguments]
-    return Command(words, line_pattern, _TUNED_MALLOC)
+    return Command(words, line_pattern, TUNED_MALLOC)

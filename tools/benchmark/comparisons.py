@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tools.benchmark import accuracy, flat_images, own_data, speed
+from tools.benchmark import accuracy, flat_images, own_data, prediction, speed
 from tools.benchmark.result import Result
 
 
@@ -32,6 +32,7 @@ COMPARISONS: dict[str, tuple[Callable[[Path], Result], Dataset]] = {
     "own-data-pcb": (partial(own_data.compare, own_data.PCB), PCB),
     "imagenette-fast": (accuracy.compare_imagenette_fast, IMAGENETTE),
     "auto": (accuracy.compare_auto, SCANS),
+    "predict": (prediction.compare, SCANS),
     "auto-membranes": (partial(flat_images.compare, flat_images.MEMBRANES), MEMBRANES),
     "auto-tiles": (partial(flat_images.compare, flat_images.TILES), TILES),
 }

@@ -46,7 +46,7 @@ def find_earlier_checkout() -> Path | None:
     return Path(name).resolve()
 
 
-def _name_checkout(checkout: Path) -> str:
+def name_checkout(checkout: Path) -> str:
     """Return the checkout's name in the table, which is its commit if it is a clone."""
     if not (checkout / ".git").exists():
         return "an earlier release of ours"
@@ -109,7 +109,7 @@ def compare(case: Case, images: Path) -> Result:
     fine_tuned = time_until_reached(fine_tuning, target, most_seconds)
     runs[_FINE_TUNING] = [fine_tuned]
     if earlier_checkout:
-        name = _name_checkout(earlier_checkout)
+        name = name_checkout(earlier_checkout)
         commands[name] = build_training(
             FIXRES, images, f"--recipe {RECIPE}", checkout=earlier_checkout
         )

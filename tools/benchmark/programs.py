@@ -30,11 +30,14 @@ class Command(NamedTuple):
 class Program:
     """A running command with all its processes, in a scratch folder. `close` kills them."""
 
-    def __init__(self, command: Command) -> None:
+    def __init__(self, command: Command, links: Sequence[Path] = ()) -> None:
+        """Start the command. Its folder has a link to each of `links`, under that one's name."""
         self._command = command
         self._last_lines: deque[str] = deque(maxlen=_LINES_IN_ERRORS)
         self._cleanup = ExitStack()
         self.folder = self._cleanup.enter_context(scratch_folder())
+        for target in links:
+            (self.folder / target.name).symlink_to(target)
         self._process = subprocess.Popen(
             command.words,
             stdout=subprocess.PIPE,

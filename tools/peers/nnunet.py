@@ -1,10 +1,11 @@
 """nnU-Net's 3d_fullres on fold 0 of a Decathlon task, with its schedule fitted to a time.
 
-    python -m tools.peers.nnunet TASK WORK_FOLDER SECONDS
+    python -m tools.peers.nnunet TASK WORK_FOLDER SECONDS [--no-validation]
 
 The time is for training steps alone: planning, preprocessing and scoring come on top of it.
 """
 
+import argparse
 import json
 import os
 import subprocess
@@ -86,24 +87,27 @@ def train(trainer: Any, seconds: float, layout: Any = torch.channels_last_3d) ->
     return steps
 
 
-def main(task: Path, work: Path, seconds: float) -> None:
-    """Train and validate, and print the steps, each label's Dice and the validation cases."""
+def main(task: Path, work: Path, seconds: float, *, validate: bool) -> None:
+    """Train, and print the steps, the validation cases and, with `validate`, each label's Dice."""
     _prepare(task, work)
     _set_batch_size(work)
     from nnunetv2.run.run_training import get_trainer_from_args  # after the variables are set
 
     trainer = get_trainer_from_args(DATASET_ID, "3d_fullres", fold=0, device=torch.device("cpu"))
     steps = train(trainer, seconds)
-    trainer.perform_actual_validation()
-    scores = json.loads(Path(trainer.output_folder, "validation", "summary.json").read_bytes())
     _, validation_cases = trainer.do_split()
-    result = {
-        "steps": steps,
-        "dice": [label["Dice"] for label in scores["mean"].values()],
-        "cases": sorted(validation_cases),
-    }
+    result = {"steps": steps, "cases": sorted(validation_cases)}
+    if validate:
+        trainer.perform_actual_validation()
+        scores = json.loads(Path(trainer.output_folder, "validation", "summary.json").read_bytes())
+        result["dice"] = [label["Dice"] for label in scores["mean"].values()]
     print(f"result {json.dumps(result)}", flush=True)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), Path(sys.argv[2]), float(sys.argv[3]))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("seconds", type=float)
+    parser.add_argument("--no-validation", dest="validate", action="store_false")
+    main(**vars(parser.parse_args()))
