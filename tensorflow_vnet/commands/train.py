@@ -31,6 +31,7 @@ from tensorflow_vnet.engine import (
     never_found,
     parent_check,
     parent_comparison,
+    quick_scoring,
     scores,
 )
 from tensorflow_vnet.engine.case_table import CaseTable
@@ -115,7 +116,9 @@ def _run_epochs(run: TrainingRun, state: State, predictor: Predictor) -> None:
         if is_last:
             state, predictor = _settle_final_network(state, predictor)
         if evaluation.is_due(config, epoch) and len(data.val):
-            meter = evaluate(predictor, with_surfaces=is_last)
+            meter = evaluate(
+                quick_scoring.choose_predictor(predictor, state), with_surfaces=is_last
+            )
             results["val"] = meter.compute_scores()
         record = {
             name: str(value) for name, value in run.progress.build_history_entry(**results).items()
@@ -125,7 +128,7 @@ def _run_epochs(run: TrainingRun, state: State, predictor: Predictor) -> None:
         run.end_epoch(step_count * global_batch_size, results, save)
     if len(data.val):
         if meter is None:  # the run resumed after its last epoch
-            meter = evaluate(predictor, with_surfaces=True)
+            meter = evaluate(quick_scoring.choose_predictor(predictor, state), with_surfaces=True)
         run.log.record(SUMMARY_STEP, scores.format_as_reference(meter.compute_scores()))
     if group.is_main:
         _finish(run, state, predictor, meter)

@@ -27,11 +27,15 @@ TOLERANCE = 1e-3  # of the largest logit
 _ONNX_OPSET = 17
 
 
-def _write_saved_model(network: tf.Module, serve: Any, folder: Path) -> Any:
-    """Write a SavedModel, and return it as it loads again.
+def _build_serving_function(network: tf.Module, channels: int) -> Any:
+    """Return the network as a tf.function from `volumes` of any size to `logits`."""
+    signature = [tf.TensorSpec((None, None, None, None, channels), name="volumes")]
+    return tf.function(lambda volumes: {"logits": network(volumes)}, signature, autograph=False)
 
-    `serve` is the tf.function that becomes its default signature.
-    """
+
+def _write_saved_model(network: tf.Module, channels: int, folder: Path) -> Any:
+    """Write a SavedModel, and return it as it loads again."""
+    serve = _build_serving_function(network, channels)
     root = tf.Module()
     root.network = network  # under the name that it has in a checkpoint
     try:
@@ -41,29 +45,28 @@ def _write_saved_model(network: tf.Module, serve: Any, folder: Path) -> Any:
     return tf.saved_model.load(str(folder))
 
 
-def _write_onnx(serve: Any, signature: list[tf.TensorSpec], folder: Path) -> Forward:
-    """Write the tf.function `serve` as ONNX, and return a function that runs the written file."""
+def write_onnx(network: tf.Module, channels: int, file: Path) -> None:
+    """Write a network that takes that many `channels` as an ONNX file."""
     import tf2onnx
 
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
-    model, _ = tf2onnx.convert.from_function(serve, signature, opset=_ONNX_OPSET)
-    (folder / ONNX).write_bytes(model.SerializeToString())
-    return onnx_engine.load_in_onnxruntime(folder / ONNX)
+    serve = _build_serving_function(network, channels)
+    model, _ = tf2onnx.convert.from_function(serve, serve.input_signature, opset=_ONNX_OPSET)
+    file.write_bytes(model.SerializeToString())
 
 
 def _write_and_check(config: Config, source: Weights, folder: Path) -> None:
     """Write the formats of --to, and compare each one's logits with the network's."""
     channels = len(source.modalities)
     network = inference.load_network(config, source)
-    signature = [tf.TensorSpec((None, None, None, None, channels), name="volumes")]
-    serve = tf.function(lambda volumes: {"logits": network(volumes)}, signature, autograph=False)
     reloaded: dict[str, Forward] = {}
     if config.to != "onnx":
-        saved_model = _write_saved_model(network, serve, folder)  # it owns the variables
+        saved_model = _write_saved_model(network, channels, folder)  # it owns the variables
         served = saved_model.signatures["serving_default"]
         reloaded[SAVED_MODEL] = lambda volumes: served(tf.constant(volumes))["logits"]
     if config.to != "savedmodel":
-        reloaded[ONNX] = _write_onnx(serve, signature, folder)
+        write_onnx(network, channels, folder / ONNX)
+        reloaded[ONNX] = onnx_engine.load_in_onnxruntime(folder / ONNX)
     # Sides that differ show swapped axes, and small ones keep the check quick on any grid.
     # The batch has two volumes. Each side must be a multiple of the network's total stride.
     shape = (2, *np.multiply(config.multiples, (2, 3, 1)), channels)

@@ -35,7 +35,7 @@ def _time_one_step(state: State) -> float:
     return float(np.median(np.diff(end_times[_WARM_UP_STEPS - 1 :])))
 
 
-def _count_windows(state: State) -> float:
+def count_windows(state: State) -> float:
     """Return how many patches' worth of windows an evaluation takes at most."""
     config = state.config
     assert isinstance(state.data.val, SurveyedCases)
@@ -60,7 +60,7 @@ def describe(state: State) -> str:
     evaluations = len([epoch for epoch in epochs if evaluation.is_due(config, epoch)])
     steps = len(epochs) * state.steps_per_epoch
     seconds = _time_one_step(state)
-    forward_passes = evaluations * _count_windows(state) / (config.batch_size * state.group.size)
+    forward_passes = evaluations * count_windows(state) / (config.batch_size * state.group.size)
     minutes = (steps + forward_passes * _FORWARD_SHARE) * seconds / 60
     return (
         f"Expected time: {max(1, round(minutes))} min, for {steps:,} steps of {seconds:.2f} s and "

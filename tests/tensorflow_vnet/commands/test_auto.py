@@ -11,6 +11,8 @@ from scipy import ndimage
 
 from tensorflow_vnet import cli
 from tensorflow_vnet.commands import train
+from tensorflow_vnet.deploy import onnx_engine
+from tensorflow_vnet.engine import quick_scoring
 from tests.contract.driver import summary
 from tests.devices import DEVICE
 
@@ -40,6 +42,7 @@ def folded(task_folder, tmp_path_factory):
     halves = [{"train": names[7:], "val": names[:7]}, {"train": names[:7], "val": names[7:]}]
     (data / "splits_final.json").write_text(json.dumps(halves))
     line = f"train {AUTO} --data {data} --out {root}/run --fold all --budget 0.06"
+    line += " --bfloat16 false"  # as predict computes on scans this small
     assert cli.main(line.split()) == 0
     return root / "run", line
 
@@ -73,8 +76,24 @@ def test_predicted_masks_score_as_the_training_said(run, folded, task_folder, tm
     scored = table(tmp_path / "scored")
     assert "no prediction for 7 of 14" in text and scored[:14] == table(fold)
     assert [row["dice"] for row in scored[14:]] == ["0.0"] * 14
-    run(f"eval --checkpoint {fold} --out again")
+    run(f"eval --checkpoint {fold} --bfloat16 false --out again")
     assert table(tmp_path / "again") == table(fold)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(onnx_engine.choose("cpu").library != "OpenVINO", reason="needs OpenVINO")
+def test_scoring_in_openvino_follows_the_weights(run, task_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(quick_scoring, "MIN_VOXELS_PER_THREAD", 0)
+    loaded = []
+    load = onnx_engine.load
+    monkeypatch.setattr(onnx_engine, "load", lambda *given: loaded.append(given) or load(*given))
+    on_cpu = "--device cpu --bfloat16 false"
+    line = f"train --recipe auto --widths 8 16 --base-lr 0.02 --bn-decay 0.8 {on_cpu}"
+    run(f"{line} --data {task_folder} --epochs 2 --epoch-steps 20 --out quick")
+    run(f"eval --checkpoint quick {on_cpu} --out in-tensorflow")
+    quick, expected = (summary(tmp_path / name)["metrics"] for name in ("quick", "in-tensorflow"))
+    assert len(loaded) == 2 and expected["mean_dice"] > 0.3
+    assert quick["dice"] == pytest.approx(expected["dice"], abs=1e-3)
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ def clinic(tmp_path_factory):
     line = (
         f"train --recipe auto --data {write_clinic(root / 'dicom')} --out {root}/run --budget 0.06"
     )
+    line += " --bfloat16 false"  # as predict computes on scans this small
     assert (
         cli.main(f"{line} --widths 8 16 --base-lr 0.02 --bn-decay 0.8 --device {DEVICE}".split())
         == 0
