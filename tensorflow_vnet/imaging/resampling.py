@@ -256,12 +256,13 @@ def _resample_wanted_part(
 
     values = plane[tuple(old_box)]
     for axis in (1, 0):  # the last axis first, while there are few rows, since it is the slower
-        below, above, share = (part[box[axis]] for part in neighbours_by_axis[axis])
-        low = values.take(below - old_box[axis].start, axis)
-        values = values.take(above - old_box[axis].start, axis)
+        below, above, share = neighbours_by_axis[axis]
+        new_range = box[axis]
+        low = values.take(below[new_range] - old_box[axis].start, axis)
+        values = values.take(above[new_range] - old_box[axis].start, axis)
         later_axes = [1] * (plane.ndim - axis - 1)
         values -= low
-        values *= share.reshape(-1, *later_axes)
+        values *= share[new_range].reshape(-1, *later_axes)
         values += low
     return tuple(box), values
 
