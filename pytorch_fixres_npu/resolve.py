@@ -41,7 +41,8 @@ from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.stored_parts import BackbonePart
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import planning, scores, target_recall
+from pytorch_fixres_npu.engine import plan_rules, planning, target_recall
+from pytorch_fixres_npu.engine.plan_search import Plan
 from pytorch_fixres_npu.modeling import networks
 
 _CROP_SETTINGS = ("train_size", "crop_scale", "jitter", "flip_vertical")
@@ -57,7 +58,7 @@ class TrainingInputs(NamedTuple):
     config: Config
     data: ImageData
     source: Weights | None  # to start from; None from scratch, and when the run resumes
-    plan: planning.Plan
+    plan: Plan
 
 
 class EvaluationInputs(NamedTuple):
@@ -187,7 +188,7 @@ def _resolve_class_balance(config: Config, data: ImageData, source: Weights) -> 
     if source.manifest and source.manifest.has_settings:
         inherited = settings.pick(source.manifest.settings, ["class_balanced"])
         return settings.resolve(config, parent=inherited)
-    is_unequal = scores.has_unequal_classes(data.train.labels) and not config.multi_label
+    is_unequal = plan_rules.needs_class_balance(config, data.train)
     return settings.resolve(config, plan={"class_balanced": is_unequal})
 
 
@@ -218,13 +219,13 @@ def _resolve_plan(
     data: ImageData,
     saved_settings: dict[str, Any],
     source: Weights | None,
-) -> tuple[Config, ImageData, planning.Plan]:
+) -> tuple[Config, ImageData, Plan]:
     """With --budget, plan the training. A run that resumes keeps its plan, whatever today's is."""
     if config.budget is None:
-        return config, data, planning.Plan()
+        return config, data, Plan()
     if saved_settings:
         saved_plan = settings.pick(saved_settings, planning.PLANNED)
-        return settings.resolve(config, checkpoint=saved_plan), data, planning.Plan()
+        return settings.resolve(config, checkpoint=saved_plan), data, Plan()
     if source:
         network = source.build_backbone(config.image_size)
     else:
@@ -258,7 +259,7 @@ def _check_input_shape(config: Config) -> None:
     if config.budget is not None:
         # The plan will make this choice later, and the check must allow for it.
         config = settings.resolve(config, plan={"whole_picture": not asks_for_centre_crop(config)})
-    needs = planning.list_needs_for_a_square(config)
+    needs = plan_rules.list_needs_for_a_square(config)
     flag_checks.refuse_if_any(
         [f"{need} needs a square input: give --aspect-ratio 1" for need in needs]
     )

@@ -25,7 +25,7 @@ from common.errors import UsageError
 from common.images.reading import decoding, pixels
 from common.images.reading.contents import InMemory
 from common.images.results import scoring
-from common.images.results.heat_maps import NO_HEAT_MAPS, find_peak
+from common.images.results.heat_maps import NO_HEAT_MAPS, find_peak, merge_classes
 from common.manifests import Manifest
 
 ImageInput = str | bytes | os.PathLike[str] | Image.Image | NDArray[np.uint8]
@@ -43,7 +43,7 @@ class Prediction(NamedTuple):
     labels: list[str] | None = None  # all that apply, where an image may have several
     flagged: list[str] | None = None  # the classes that reach the threshold of their target recall
     # Only where heat maps are asked for:
-    heat_map: NDArray[np.float32] | None = None  # the patches' logits for `label`, in rows
+    heat_map: NDArray[np.float32] | None = None  # the evidence in each patch, in rows
     peak: list[int] | None = None  # its strongest point as [x, y], in the upright image's pixels
 
     @property
@@ -260,8 +260,8 @@ class Classifier:
         for index, outputs in enumerate(self._session.run(images)):
             prediction = self._to_prediction(outputs)
             if heat_maps:
-                # A copy, so that the other classes' maps are freed.
-                heat_map = outputs[HEAT_MAP][self.classes.index(prediction.label)].copy()
+                logits = outputs[self._session.output_names[0]]
+                heat_map = merge_classes(outputs[HEAT_MAP], logits)
                 peak = find_peak(heat_map, self.inference, sizes[index])
                 prediction = prediction._replace(heat_map=heat_map, peak=peak)
             predictions.append(prediction)

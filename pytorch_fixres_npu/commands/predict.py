@@ -74,13 +74,12 @@ def predict(request: Config, group: ProcessGroup, places: list[Path]) -> None:
     loader = Loader(config, group, images)
 
     predictions = []
-    for items, _logits in evaluation.compute_logits(config, group, recorder, loader, Log()):
+    for items, logits in evaluation.compute_logits(config, group, recorder, loader, Log()):
         files = [images.files[item] for item in items]
         records = _list_predictions(files, recorder.latest, classes, source.confidence)
         if overlays:
-            for item, record, maps in zip(items, records, recorder.latest[HEAT_MAP], strict=True):
-                # The map of the likeliest class, which the record lists first.
-                heat_map = maps[classes.index(record["classes"][0])]
+            maps = map(heat_maps.merge_classes, recorder.latest[HEAT_MAP], logits)
+            for item, record, heat_map in zip(items, records, maps, strict=True):
                 record.update(overlays.write(item, heat_map, config.test_transform))
         predictions += records
     prediction_table.write(config.out, predictions)

@@ -48,6 +48,18 @@ class HeldOut(NamedTuple):
             return 0.0
         return scores.compute_lead_score(config, self.targets, self.outputs + self.logit_adjustment)
 
+    def _compute_logits(self, config: Config) -> tuple[calibration.Scaling, torch.Tensor]:
+        """Return the scaling that calibrates the adjusted outputs, and the logits that it gives."""
+        outputs = self.outputs + self.logit_adjustment
+        scaling = calibration.fit_scaling(outputs, self.targets, multi_label=config.multi_label)
+        return scaling, torch.from_numpy(scaling.scale * outputs + scaling.shift)
+
+    def calibrate(self, config: Config) -> tuple[calibration.Scaling, Floats]:
+        """Return the scaling that calibrates the outputs, and their probabilities under it."""
+        scaling, logits = self._compute_logits(config)
+        probabilities = logits.sigmoid() if config.multi_label else logits.softmax(1)
+        return scaling, probabilities.numpy()
+
     def measure_loss(self, config: Config) -> float:
         """Return the cross-entropy of the outputs, after scaling them to calibrated logits.
 
@@ -55,9 +67,7 @@ class HeldOut(NamedTuple):
         """
         if not len(self.outputs):
             return 0.0
-        outputs = self.outputs + self.logit_adjustment
-        scaling = calibration.fit_scaling(outputs, self.targets, multi_label=config.multi_label)
-        logits = torch.from_numpy(scaling.scale * outputs + scaling.shift)
+        _scaling, logits = self._compute_logits(config)
         targets = torch.from_numpy(self.targets).float()
         if config.multi_label:
             return float(functional.binary_cross_entropy_with_logits(logits, targets))

@@ -134,6 +134,12 @@ class Extractor:
         """Return the input of the backbone's classifier for each image, without the cache."""
         return torch.cat([features.last for features in self._compute(split)]).numpy()
 
+    def measure_pooled_widths(self) -> list[int]:
+        """Return how many of the pooled head's inputs come from each layer of the backbone."""
+        config = self._config
+        blank = torch.zeros(1, 3, *config.test_transform.shape, device=self._group.device.place)
+        return heads.measure_pooled_widths(config.model, self._backbone.eval(), blank)
+
     def draw_affordable_sample(self, train: Split) -> Split:
         """Return all the images or, if their features would take too much memory, a sample."""
         # The first image's features show how much memory each image needs.

@@ -49,6 +49,7 @@ class Trial:
 
     sample: Split
     features: Features
+    pooled_widths: list[int]  # how many of the pooled head's inputs come from each layer
     patch_head: PatchHead
     mix: Mix  # the best
     held_out: HeldOut  # by that mix
@@ -69,6 +70,7 @@ def try_heads(
     config: Config,
     sample: Split,
     features: Features,
+    pooled_widths: list[int],
     classes: int,
     log: Log,
     is_unseen: Mask | None = None,
@@ -95,7 +97,9 @@ def try_heads(
     pooled_outputs = np.zeros(targets.shape, np.float32)
     with log.progress("cross-validating", len(sample)):
         for fold in pooled_folds:
-            head = ridge.fit_wide(pooled[~fold], targets[~fold], balanced=is_balanced)
+            head = ridge.fit_wide(
+                pooled[~fold], pooled_widths, targets[~fold], balanced=is_balanced
+            )
             pooled_outputs[fold] = head(pooled[fold])
             log.advance(int(fold.sum()))
     by_pooled = cross_validation.collect(config, sample, last, pooled_outputs, pooled_folds)
@@ -113,7 +117,8 @@ def try_heads(
             )
     best = choose_mix({mix: held_out.measure_loss(config) for mix, held_out in candidates.items()})
     scores = {mix: held_out.score(config) for mix, held_out in candidates.items()}
-    return Trial(sample, features, fitter.average(members), best, candidates[best], scores)
+    average = fitter.average(members)
+    return Trial(sample, features, pooled_widths, average, best, candidates[best], scores)
 
 
 def choose_mix(losses: dict[Mix, float]) -> Mix:
@@ -149,7 +154,8 @@ def set_heads(config: Config, heads: Heads, trial: Trial, scaling: calibration.S
     """
     pooled = _join_pooled(trial.features)
     targets = trial.sample.targets(heads.pooled.out_features)
-    linear = ridge.fit_wide(pooled, targets, balanced=cross_validation.is_balanced(config))
+    is_balanced = cross_validation.is_balanced(config)
+    linear = ridge.fit_wide(pooled, trial.pooled_widths, targets, balanced=is_balanced)
     # Fold in its weight in the mix, the classes' adjustment and then the calibration.
     linear = linear.rescale(trial.mix.pooled, trial.held_out.logit_adjustment).rescale(*scaling)
     heads.load_state_dict(

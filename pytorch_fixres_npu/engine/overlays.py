@@ -1,13 +1,12 @@
 """The heat maps that a report shows beside its images.
 
-Scoring keeps each image's map of its likeliest class, so the report seldom runs the network again.
+Scoring keeps each image's map, so the report seldom runs the network again.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
@@ -21,7 +20,7 @@ from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine.scores import HeatMaps
 from pytorch_fixres_npu.modeling.heads import Explanation, NetworkWithHeads
 
-# From a batch's positions in the split, and its logits, to the likeliest classes' heat maps.
+# From a batch's positions in the split, and its logits, to the images' heat maps.
 PickHeatMaps = Callable[[Sequence[int], NDArray[Any]], HeatMaps]
 
 
@@ -29,7 +28,7 @@ PickHeatMaps = Callable[[Sequence[int], NDArray[Any]], HeatMaps]
 def record_heat_maps(network: torch.nn.Module) -> Iterator[PickHeatMaps]:
     """Yield a function that returns the heat maps of the network's latest batch.
 
-    It gives each image's map of its likeliest class, and none if the network has no heads.
+    It gives none if the network has no heads.
     """
     if not isinstance(network, NetworkWithHeads):
         yield lambda _items, _logits: {}
@@ -40,8 +39,8 @@ def record_heat_maps(network: torch.nn.Module) -> Iterator[PickHeatMaps]:
         latest[:] = [explanation.heat_map]
 
     def pick(items: Sequence[int], logits: NDArray[Any]) -> HeatMaps:
-        maps = latest[0][np.arange(len(items)), logits.argmax(1)]
-        return dict(zip(items, maps.cpu().numpy(), strict=True))
+        maps = map(heat_maps.merge_classes, latest[0].cpu().numpy(), logits)
+        return dict(zip(items, maps, strict=True))
 
     with network.heads.register_forward_hook(keep):
         yield pick
@@ -57,8 +56,8 @@ def make_drawer(
 ) -> DrawOverlay | None:
     """Return a function that draws an image's heat map, if the network gives one.
 
-    A map that was not `recorded` is computed, for the image's class in `shown_classes` or else for
-    its likeliest.
+    A map that was not `recorded` is computed. An image in `shown_classes` gets the map of that
+    class alone.
     """
     if not isinstance(network, NetworkWithHeads):
         return None
@@ -71,10 +70,10 @@ def make_drawer(
     def compute(item: int) -> NDArray[Any]:
         pixels = torch.tensor(transform.view(split.image(item)), device=device.place)
         explanation = explain(normalise(pixels[None]))
-        shown_class = int(explanation.logits[0].argmax())
-        if shown_classes:
-            shown_class = shown_classes.get(item, shown_class)
-        return explanation.heat_map[0, shown_class].cpu().numpy()
+        class_maps: NDArray[Any] = explanation.heat_map[0].cpu().numpy()
+        if shown_classes and item in shown_classes:
+            return class_maps.take(shown_classes[item], axis=0)
+        return heat_maps.merge_classes(class_maps, explanation.logits[0].cpu().numpy())
 
     def draw(item: int, image: Image.Image) -> Image.Image:
         heat_map = recorded[item] if recorded and item in recorded else compute(item)

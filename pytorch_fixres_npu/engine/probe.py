@@ -130,14 +130,10 @@ def _calibrate(
     state: State, sample: Split, held_out: HeldOut
 ) -> tuple[calibration.Scaling, OutOfFold]:
     """Return the scaling that calibrates the held-out outputs, and their probabilities under it."""
-    multi_label = state.trainer.config.multi_label
-    outputs = held_out.outputs + held_out.logit_adjustment
-    scaling = calibration.fit_scaling(outputs, held_out.targets, multi_label=multi_label)
-    logits = torch.from_numpy(scaling.scale * outputs + scaling.shift)
-    probabilities = logits.sigmoid() if multi_label else logits.softmax(1)
+    scaling, probabilities = held_out.calibrate(state.trainer.config)
     # From positions in the sample to positions in the whole training split.
     items = np.flatnonzero(np.isin(state.data.train.files, sample.files))[held_out.items]
-    return scaling, OutOfFold(items, held_out.targets, probabilities.numpy())
+    return scaling, OutOfFold(items, held_out.targets, probabilities)
 
 
 def _keep_calibration(
@@ -191,7 +187,9 @@ def _try_heads(state: State, epoch: int, log: Log) -> Trial:
     sample = _add_calibration_split(state, extractor.draw_affordable_sample(data.train))
     is_unseen = _mark_calibration_split(state, sample) if has_learnt_images else None
     features = extractor.extract(sample)
-    return head_fitting.try_heads(config, sample, features, len(data.classes), log, is_unseen)
+    widths = extractor.measure_pooled_widths()
+    classes = len(data.classes)
+    return head_fitting.try_heads(config, sample, features, widths, classes, log, is_unseen)
 
 
 def _fit_heads(state: State, epoch: int, log: Log) -> dict[str, float]:

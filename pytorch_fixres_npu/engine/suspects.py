@@ -11,8 +11,9 @@ from common import csv_files, editable_files
 from common.images.results import gallery, wrong_labels
 from common.images.splits import ImageData, Split
 from pytorch_fixres_npu.config import Config
+from pytorch_fixres_npu.engine.cross_validation import HeldOut
 from pytorch_fixres_npu.engine.out_of_fold import OutOfFold
-from pytorch_fixres_npu.modeling.ridge import Mask
+from pytorch_fixres_npu.modeling.ridge import Floats, Mask
 
 FILE = "suspect-labels.csv"
 WITHHELD = (
@@ -20,6 +21,7 @@ WITHHELD = (
     "cannot judge them. With --budget 0, a run does not fine-tune, and writes the list."
 )
 _IMAGES_IN_REPORT = 16
+_MOST_SLIPS = 0.25  # the share of a class that may be put down to wrong labels
 
 
 class Suspect(NamedTuple):
@@ -27,6 +29,43 @@ class Suspect(NamedTuple):
     label: str
     suggested: str
     score: float  # by how much the suggestion's probability passes the label's, over their sum
+
+
+def _find_doubted(config: Config, targets: Mask, probabilities: Floats) -> dict[int, float]:
+    """Return the doubted images' margins by their rows, the widest first.
+
+    The labels, `targets`, and the out-of-fold `probabilities` are both [images, classes].
+    """
+    chances = probabilities.astype(float)
+    # Each image's probability of its given label, and of the model's own answer.
+    if config.multi_label:  # an image's most doubted label decides
+        for_label = np.where(targets, chances, 1 - chances).min(1)
+        return wrong_labels.find_suspects(for_label, 1 - for_label)
+    for_label = chances[targets]
+    if config.class_balanced:
+        # Such a model takes a rare class to be as common as any. A doubt must also hold under the
+        # classes' true sizes, or many sound parts would be taken for rare defects.
+        class_sizes = targets.sum(0).clip(min=1)
+        size_ratios = class_sizes[targets.argmax(1)] / class_sizes[chances.argmax(1)]
+        for_label *= size_ratios.clip(min=1)
+    return wrong_labels.find_suspects(for_label, chances.max(1))
+
+
+def measure_error_without_slips(config: Config, held_out: HeldOut) -> float:
+    """Return 1 minus the held-out score, without the images that seem to be labelled wrongly.
+
+    More pixels or more training cannot mend a wrong label, so the plan goes by this error. Where
+    much of a class is doubted, the fault is rather the model's, and those images still count.
+    """
+    if not len(held_out.items):
+        return 1.0
+    _scaling, probabilities = held_out.calibrate(config)
+    is_doubted = np.zeros(len(held_out.items), bool)
+    is_doubted[list(_find_doubted(config, held_out.targets, probabilities))] = True
+    labels = held_out.targets.argmax(1)
+    doubted_shares = np.bincount(labels, is_doubted) / np.bincount(labels).clip(min=1)
+    is_slip = is_doubted & (doubted_shares[labels] <= _MOST_SLIPS)
+    return 1 - held_out.select(~is_slip).score(config)
 
 
 def find(
@@ -38,16 +77,11 @@ def find(
     their labels as a mask `targets`, both [images, classes]. Its `items` are the images' positions
     in `train`.
     """
-    probabilities = out_of_fold.probabilities.astype(float)
+    probabilities = out_of_fold.probabilities
     targets = out_of_fold.targets
-    # Each image's probability of its given label, and of the model's own answer.
-    if config.multi_label:  # an image's most doubted label decides
-        for_label = np.where(targets, probabilities, 1 - probabilities).min(1)
-        for_suggestion = 1 - for_label
+    if config.multi_label:
         is_suggested = probabilities > 0.5
     else:
-        for_label = probabilities[targets]
-        for_suggestion = probabilities.max(1)
         is_suggested = probabilities.argmax(1)[:, None] == np.arange(len(classes))
 
     def join_names(is_chosen: Mask) -> str:
@@ -60,7 +94,7 @@ def find(
             suggested=join_names(is_suggested[row]),
             score=round(margin, 4),
         )
-        for row, margin in wrong_labels.find_suspects(for_label, for_suggestion).items()
+        for row, margin in _find_doubted(config, targets, probabilities).items()
     ]
 
 

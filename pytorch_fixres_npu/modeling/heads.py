@@ -114,6 +114,14 @@ def read_features(
         return logits, stages.summarise(get_last_feature(), maps)
 
 
+@torch.no_grad()
+def measure_pooled_widths(architecture: str, backbone: nn.Module, images: Tensor) -> list[int]:
+    """Return how many of the pooled head's inputs come from each layer that it reads."""
+    with networks.record_features(architecture, backbone) as get_last_feature:
+        _logits, maps = stages.run_backbone(backbone, images)
+        return stages.list_pooled_widths(get_last_feature(), maps)
+
+
 def get_backbone(network: nn.Module) -> Any:
     """Return the network without its heads, if it has any."""
     return network.backbone if isinstance(network, NetworkWithHeads) else network

@@ -3,8 +3,7 @@
 On pretrained features it is as accurate as logistic regression, and 5,000 classes take seconds.
 """
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ FOLDS = 5
 # The penalty, in units of the features' mean variance, is this over the number of images.
 _PENALTY_TIMES_IMAGES = 1000
 _LARGEST_PENALTY = 4
-_WIDE_PENALTY = 0.25  # on the summed loss, for standardised features that have a length of 1
+_WIDE_PENALTY = 0.1  # on the summed loss, for standardised features that have a length of 1
 _ROUNDING_SHARE = 1e-3
 _SMALLEST_DEVIATION = 1e-6
 _EPSILON = 1e-12  # against division by zero
@@ -71,11 +70,14 @@ def fit(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
     return Linear(weight, bias)
 
 
-def fit_wide(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
+def fit_wide(
+    features: Floats, layer_widths: Sequence[int], targets: Mask, *, balanced: bool
+) -> Linear:
     """Regress each class's 0 or 1 on thousands of features, from layers of unlike scales.
 
-    Unlike `fit`, it standardises each feature fully. If `balanced`, every class weighs the same.
-    With fewer images than features it solves the dual form, which has a row for each image.
+    `layer_widths` has the number of features from each layer, in their order. Each feature is
+    standardised, and each layer weighs the same, or the narrow early ones would hardly count.
+    If `balanced`, every class weighs the same too.
     """
     image_count, width = features.shape
     image_weights = _weigh_images(targets, balanced=balanced)
@@ -83,7 +85,9 @@ def fit_wide(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
     mean_output = image_weights @ targets.astype(np.float32)
     deviation = features.std(0)
     # A feature that varies by little more than its rounding must not be blown up.
-    scale = (deviation + _ROUNDING_SHARE * np.abs(mean) + _SMALLEST_DEVIATION) * math.sqrt(width)
+    scale = deviation + _ROUNDING_SHARE * np.abs(mean) + _SMALLEST_DEVIATION
+    width_of_its_layer = np.repeat(layer_widths, layer_widths)
+    scale *= np.sqrt(width_of_its_layer * len(layer_widths))
 
     # Least squares weighs a row by the square of its factor.
     row_weights = np.sqrt(image_weights * image_count)[:, None]
@@ -91,7 +95,7 @@ def fit_wide(features: Floats, targets: Mask, *, balanced: bool) -> Linear:
     inputs /= scale
     inputs *= row_weights
     outputs = (targets - mean_output) * row_weights
-    if image_count < width:
+    if image_count < width:  # the dual form, which has a row for each image
         solution = inputs.T @ _solve_with_penalty(inputs @ inputs.T, outputs)
     else:
         solution = _solve_with_penalty(inputs.T @ inputs, inputs.T @ outputs)

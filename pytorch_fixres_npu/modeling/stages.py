@@ -67,6 +67,12 @@ def _choose_stages(stages: list[Tensor]) -> list[Tensor]:
     return [stages[end - 1] for end in ends]
 
 
+def list_pooled_widths(last: Tensor, stages: Sequence[Tensor]) -> list[int]:
+    """Return how many values `Features.last` has, and then each stage in `Features.statistics`."""
+    channels = [int(stage.shape[1]) for stage in stages or [last]]
+    return [int(last.shape[1]), *(2 * count for count in channels)]  # a mean and a deviation each
+
+
 def summarise(last: Tensor, stages: Sequence[Tensor]) -> Features:
     """Reduce the stages to what the heads read. Without stages, the image is a single patch."""
     stages = [stage.float() for stage in stages] or [last[:, :, None, None]]

@@ -125,3 +125,13 @@ def test_stored_results_name_no_folder_of_the_machine():
     for file in files:
         words = " ".join(json.loads(file.read_bytes())["commands"].values()).split()
         assert not [word for word in words if word.startswith("/")], file
+
+
+def test_the_second_training_has_the_same_images_and_ten_other_labels(tmp_path):
+    for number in range(35):
+        file = tmp_path / "images" / "train" / "abc"[number % 3] / f"{number}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(str(number))
+    own_data.copy_with_changed_labels(tmp_path / "images", tmp_path / "copy")
+    labels = {int(file.read_text()): file.parent.name for file in tmp_path.glob("copy/train/*/*")}
+    assert sum(labels[number] != "abc"[number % 3] for number in range(35)) == 10

@@ -4,6 +4,7 @@ Each time is that of a whole command with an empty cache. Ours includes the expo
 """
 
 import os
+import shutil
 import statistics
 import subprocess
 from contextlib import closing
@@ -13,25 +14,28 @@ from typing import NamedTuple
 from common import machine
 from common.errors import RunError, UsageError, show
 from common.run.run_folder import require_summary
+from common.scratch import scratch_folder
 from tools.benchmark.accuracy import REPEATS, TIMM_SCORE, Run, build_rows, time_until_score
 from tools.benchmark.commands import FIXRES, build_peer, build_training
 from tools.benchmark.programs import Command, Program
 from tools.benchmark.result import Result
+from tools.benchmark.turns import summarise_ratios
 
 RECIPE = "own-data"
 _PROBE = "timm's linear probe"
 _FINE_TUNING = "timm, fine-tuned to our score"
 # The peer's line for an epoch, with the seconds that it has spent on scoring the earlier ones.
 EPOCH_SCORE = r"^top1 (?P<score>\S+) uncounted (?P<scoring_seconds>\S+)"
-_PATIENCE = 6  # fine-tuning is given up once it has taken this many times as long as our command
+_PATIENCE = 3  # fine-tuning is given up once it has taken this many times as long as our command
+_CHANGED_LABELS = 10
 
 
 class Case(NamedTuple):
-    fine_tuning_flags: str  # those of tools/peers/timm_finetune.py that suit the data
+    fine_tuning_flags: str  # those of tools/peers/timm_finetune.py that suit the data; "" for none
     probe_runs: int  # several where the probe is the closest rival
 
 
-FLOWERS = Case("--size 224", probe_runs=REPEATS)
+FLOWERS = Case("", probe_runs=REPEATS)  # a probe is as accurate here, and far quicker
 EUROSAT = Case("--size 128 --flip-vertical", probe_runs=1)  # its images have 64 px
 PCB = Case("--size 384 --flip-vertical", probe_runs=1)  # its defects are tiny
 
@@ -64,6 +68,29 @@ def time_training(name: str, command: Command) -> Run:
     return Run(round(seconds, 1), round(top1, 4))
 
 
+def _use_cache(command: Command, cache: Path) -> Command:
+    return command._replace(variables={**command.variables, "REPRISE_CACHE": str(cache)})
+
+
+def copy_with_changed_labels(images: Path, copy: Path) -> None:
+    """Copy the data, and move ten training images to the folder of the next class."""
+    shutil.copytree(images, copy)
+    classes = sorted(path for path in (copy / "train").iterdir() if path.is_dir())
+    files = sorted(copy.glob("train/*/*"))
+    for file in files[:: len(files) // _CHANGED_LABELS][:_CHANGED_LABELS]:
+        next_class = classes[(classes.index(file.parent) + 1) % len(classes)]
+        file.rename(next_class / f"moved-{file.name}")
+
+
+def _time_first_and_second_training(command: Command, images: Path) -> tuple[Run, Run]:
+    """Time a training with an empty cache, and then one with that cache and ten changed labels."""
+    with scratch_folder() as folder:
+        first = time_training("seed 0", _use_cache(command, folder / "cache"))
+        copy_with_changed_labels(images, folder / images.name)
+        again = build_training(FIXRES, folder / images.name, f"--recipe {RECIPE}")
+        return first, time_training("again", _use_cache(again, folder / "cache"))
+
+
 def time_until_reached(command: Command, target: float, most_seconds: float) -> Run:
     """Fine-tune until an epoch reaches the `target`, the time is up or the epochs are done.
 
@@ -88,9 +115,7 @@ def compare(case: Case, images: Path) -> Result:
     earlier_checkout = find_earlier_checkout()
     precision_flags = ["--bfloat16"] if machine.cpu_has("avx512_bf16") else []
     probe = build_peer("timm_resnet", "probe", images, *precision_flags, line_pattern=TIMM_SCORE)
-    fine_tuning_flags = [*case.fine_tuning_flags.split(), *precision_flags]
-    fine_tuning = build_peer("timm_finetune", images, *fine_tuning_flags, line_pattern=EPOCH_SCORE)
-    commands = {_PROBE: probe, _FINE_TUNING: fine_tuning}
+    commands = {_PROBE: probe}
     with closing(Program(build_peer("timm_resnet", "download", images))) as download:
         download.run_to_end()  # so that no timed run waits for the backbone
 
@@ -98,16 +123,23 @@ def compare(case: Case, images: Path) -> Result:
     for seed in range(REPEATS):
         name = f"seed {seed}"
         commands[name] = build_training(FIXRES, images, f"--recipe {RECIPE} --seed {seed}")
-        runs[RECIPE].append(time_training(name, commands[name]))
+        if seed == 0:
+            run, second_training = _time_first_and_second_training(commands[name], images)
+        else:
+            run = time_training(name, commands[name])
+        runs[RECIPE].append(run)
         # The probe fits only a classifier on the frozen backbone. Its runs go between ours.
         if seed < case.probe_runs:
             runs[_PROBE].append(time_until_score(_PROBE, probe))
 
     # The peer is fine-tuned until it reaches our median score, or until patience runs out.
     target = statistics.median(run.score for run in runs[RECIPE])
-    most_seconds = _PATIENCE * statistics.median(run.seconds for run in runs[RECIPE])
-    fine_tuned = time_until_reached(fine_tuning, target, most_seconds)
-    runs[_FINE_TUNING] = [fine_tuned]
+    if case.fine_tuning_flags:
+        flags = [*case.fine_tuning_flags.split(), *precision_flags]
+        fine_tuning = build_peer("timm_finetune", images, *flags, line_pattern=EPOCH_SCORE)
+        commands[_FINE_TUNING] = fine_tuning
+        most_seconds = _PATIENCE * statistics.median(run.seconds for run in runs[RECIPE])
+        runs[_FINE_TUNING] = [time_until_reached(fine_tuning, target, most_seconds)]
     if earlier_checkout:
         name = name_checkout(earlier_checkout)
         commands[name] = build_training(
@@ -117,7 +149,11 @@ def compare(case: Case, images: Path) -> Result:
 
     rows = build_rows(RECIPE, runs, data_name=images.name)
     for row in rows:
-        if row["peer"] == _FINE_TUNING and row["measure"] == "time" and fine_tuned.score < target:
+        is_fine_tuning_time = row["peer"] == _FINE_TUNING and row["measure"] == "time"
+        if is_fine_tuning_time and runs[_FINE_TUNING][0].score < target:
             # The peer never reached our score, so the true ratio of our time to its time is lower.
             row["is_upper_bound"] = True
-    return Result(rows, commands, runs)
+    work = f"{rows[0]['work']}, again after ten labels have changed"
+    ratio = summarise_ratios([second_training.seconds], [runs[RECIPE][0].seconds])
+    rows.append({"work": work, "peer": "its first run", "measure": "time"} | ratio)
+    return Result(rows, commands, runs | {f"{RECIPE}, again": [second_training]})

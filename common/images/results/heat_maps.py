@@ -1,4 +1,4 @@
-"""Heat maps: where in an image a network finds a class.
+"""Heat maps: where in an image a network finds its evidence.
 
 A heat map has a logit for each patch, in rows and columns. Its grid evenly covers the part of the
 image that the network sees, which is all of it unless the test transform crops.
@@ -23,6 +23,18 @@ _STRONGEST_OPACITY = 0.55  # so that a defect stays visible under the peak
 _WEAK_COLOUR = (255, 220, 0)
 _STRONG_COLOUR = (230, 0, 0)
 _JPEG_QUALITY = 90
+
+
+def merge_classes(class_maps: NDArray[Any], logits: NDArray[Any]) -> NDArray[np.float32]:
+    """Return an image's heat map, from its maps of [classes, rows, columns] and its logits.
+
+    Each class counts as much as it is likely. So a sure answer shows its own class's map, and a
+    part that only just passes as sound shows the spot that is most like a defect.
+    """
+    contrasts = class_maps - class_maps.mean((1, 2), keepdims=True)
+    log_weights = logits - logits.max()
+    merged = np.logaddexp.reduce(contrasts + log_weights[:, None, None])
+    return np.asarray(merged, np.float32)
 
 
 def find_peak(heat_map: NDArray[Any], transform: Transform, size: tuple[int, int]) -> list[int]:

@@ -91,6 +91,15 @@ def test_a_label_is_doubted_only_for_a_far_likelier_class_that_is_likely_itself(
     assert list(margins) == [4, 1] and list(margins.values()) == pytest.approx([0.96, 0.8])
 
 
+def test_a_model_that_is_mostly_right_is_believed_at_lower_odds():
+    def count_suspects(agreements):
+        for_label = np.array([0.2] + [0.9] * agreements)
+        for_suggestion = np.array([0.7] + [0.9] * agreements)
+        return len(wrong_labels.find_suspects(for_label, for_suggestion))
+
+    assert [count_suspects(2), count_suspects(9)] == [0, 1]
+
+
 def test_of_a_thousand_classes_the_matrix_shows_the_most_confused():
     labels = np.repeat(np.arange(1000), 3)
     guesses = labels.copy()

@@ -64,3 +64,10 @@ def test_each_image_gets_its_own_overlay_and_an_edited_one_is_kept(tmp_path):
     assert overlay_files.drop_overlays(written, tmp_path) == written[:1]
     with pytest.raises(UsageError, match="may hold your work"):
         overlay_files.OverlayFiles(tmp_path, images)
+
+
+def test_a_sure_answer_shows_its_class_and_a_narrow_pass_shows_the_likeliest_defect():
+    sound = hot(0, 0) / 5 + 10  # a class's level over the whole image says nothing about a place
+    maps = np.stack([sound, hot(0, 3)])
+    assert heat_maps.merge_classes(maps, np.array([9.0, 0.0])).argmax() == 0
+    assert heat_maps.merge_classes(maps, np.array([1.0, 0.0])).argmax() == 3

@@ -52,6 +52,21 @@ def test_flipped_labels_are_the_first_suspects():
     )
 
 
+def test_a_balanced_model_needs_more_reason_to_suggest_a_rare_class():
+    labels = np.repeat([0, 1], [100, 10])
+    targets = np.eye(2, dtype=bool)[labels]
+    probabilities = targets.astype("f")
+    probabilities[[0, 1, 100]] = [[0.1, 0.9], [0.01, 0.99], [0.9, 0.1]]
+    split = Split(Path(), list(map(str, range(110))), labels)
+    held_out = OutOfFold(np.arange(110), targets, probabilities)
+
+    def list_files(config):
+        return {suspect.file for suspect in suspects.find(config, split, held_out, "ab")}
+
+    assert list_files(Config(class_balanced=True)) == {"1", "100"}
+    assert list_files(Config(class_balanced=False)) == {"0", "1", "100"}
+
+
 def test_repeated_shots_and_groups_do_not_vouch_for_themselves():
     split, features = clouds(24, 50)
     shots = np.arange(192) % 24

@@ -16,7 +16,8 @@ from pytorch_fixres_npu import arguments
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.distributed.device import Device
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import extraction, head_fitting, planning
+from pytorch_fixres_npu.engine import extraction, head_fitting, plan_rules, plan_search, suspects
+from pytorch_fixres_npu.engine.cross_validation import HeldOut
 from pytorch_fixres_npu.modeling import calibration, heads, networks, patch_head, ridge
 from pytorch_fixres_npu.modeling.stages import Features
 
@@ -54,9 +55,11 @@ def test_the_pooled_head_is_ridge_regression_on_standardised_features(width):
     random = np.random.default_rng(0)
     features = (random.normal(size=(40, width)) * random.uniform(0.1, 50, width)).astype("f")
     targets = np.arange(40)[:, None] % 4 == np.arange(4)
-    inputs = (features - features.mean(0)) / features.std(0) / width**0.5
-    weight = np.linalg.solve(inputs.T @ inputs + 0.25 * np.eye(width), inputs.T @ targets)
-    outputs = ridge.fit_wide(features, targets, balanced=False)(features)
+    standardised = (features - features.mean(0)) / features.std(0)
+    narrow, wide = np.split(standardised, [2], axis=1)  # two layers, which weigh the same
+    inputs = np.hstack([narrow / 2**0.5, wide / (width - 2) ** 0.5]) / 2**0.5
+    weight = np.linalg.solve(inputs.T @ inputs + 0.1 * np.eye(width), inputs.T @ targets)
+    outputs = ridge.fit_wide(features, [2, width - 2], targets, balanced=False)(features)
     assert outputs == pytest.approx(inputs @ weight + 0.25, abs=1e-3)
 
 
@@ -73,7 +76,7 @@ def draw_features(count, seed):
 
 def fit_heads(labels, features):
     split = Split(Path(), [""] * len(labels), labels)
-    trial = head_fitting.try_heads(Config(), split, features, 2, Log())
+    trial = head_fitting.try_heads(Config(), split, features, [32, 32], 2, Log())
     fitted = heads.Heads(64, 8, heads.PATCH_HEAD_MEMBERS * heads.MEMBER_UNITS, 2)
     head_fitting.set_heads(Config(), fitted, trial, calibration.Scaling(5, 0))
     return trial, fitted
@@ -161,13 +164,13 @@ def test_a_large_sets_sample_is_bounded_keeps_rare_classes_and_outlasts_new_labe
 
 
 def test_larger_sizes_are_for_images_that_have_the_pixels():
-    sizes = [planning.list_sizes(side) for side in (20, 64, 170, 224, 320, 3000)]
+    sizes = [plan_rules.list_sizes(side) for side in (20, 64, 170, 224, 320, 3000)]
     assert sizes == [[64], [128], [160], [160, 224], [160, 256], [160, 256, 384]]
 
 
 def test_only_images_that_are_long_in_one_direction_keep_their_shape():
     def choose(*sizes):
-        return planning.choose_aspect_ratio(*np.array(sizes).T)
+        return plan_rules.choose_aspect_ratio(*np.array(sizes).T)
 
     assert choose((600, 400), (400, 300), (500, 400)) == 1
     assert choose((900, 300), (300, 900)) == 1
@@ -178,11 +181,42 @@ def test_only_images_that_are_long_in_one_direction_keep_their_shape():
     )
 
 
+def hold_out(unsure_share, slips=()):
+    """Outputs for 100 images of each of two classes.
+
+    Twice the `unsure_share` is a toss-up, half of which goes wrong. The others are plain, and the
+    images at `slips` have the wrong label.
+    """
+    labels = np.arange(200) % 2
+    margins = np.ones(200, "f")
+    count = round(200 * unsure_share)
+    margins[200 - 2 * count :] = np.repeat([0.01, -0.01], count)
+    outputs = np.eye(2, dtype="f")[labels] * margins[:, None]
+    labels[list(slips)] ^= 1
+    targets = np.eye(2, dtype=bool)[labels]
+    return HeldOut(np.arange(200), targets, outputs, np.zeros(200, "f"), np.zeros(2, "f"))
+
+
+def test_wrong_labels_do_not_count_in_the_error_that_the_plan_goes_by():
+    held_out = hold_out(0.02, slips=range(20))
+    assert held_out.score(Config()) == pytest.approx(0.88)
+    error = suspects.measure_error_without_slips(Config(), held_out)
+    assert error == pytest.approx(4 / 180)
+
+
+def test_a_class_that_is_mostly_missed_is_not_put_down_to_wrong_labels():
+    held_out = hold_out(0, slips=range(0, 20, 2))
+    # Class 1 keeps 30 images, of which those ten look just like class 0.
+    held_out = held_out.select(held_out.targets[:, 0] | (held_out.items < 40))
+    error = suspects.measure_error_without_slips(Config(), held_out)
+    assert error == 1 - held_out.score(Config()) > 0.05
+
+
 @pytest.mark.parametrize(
     ("scores", "tried", "size"),
     [
-        ([0.96], 1, 160),
-        ([0.8, 0.96], 2, 256),
+        ([0.98], 1, 160),
+        ([0.8, 0.98], 2, 256),
         ([0.8, 0.79], 2, 160),
         ([0.8, 0.81], 2, 256),
         ([0.7, 0.8, 0.9], 3, 384),
@@ -191,13 +225,18 @@ def test_only_images_that_are_long_in_one_direction_keep_their_shape():
 def test_the_size_grows_while_the_error_is_high_and_falls(monkeypatch, scores, tried, size):
     mix = head_fitting.POOLED
     features = Features(torch.zeros(1, 8), torch.zeros(1, 8), torch.zeros(1, 2, 2, 8))
-    trials = [head_fitting.Trial(None, features, None, mix, None, {mix: score}) for score in scores]
+    trials = [
+        head_fitting.Trial(None, features, [], None, mix, hold_out(1 - score), {mix: score})
+        for score in scores
+    ]
     asked = []
     monkeypatch.setattr(
-        planning._Search, "_try_size", lambda _, size: asked.append(size) or trials[len(asked) - 1]
+        plan_search.Search,
+        "_try_size",
+        lambda _, size: asked.append(size) or trials[len(asked) - 1],
     )
-    search = planning._Search(
-        read_config(), GROUP, ImageData([], None, None), None, planning.Plan()
+    search = plan_search.Search(
+        read_config(), GROUP, ImageData([], None, None), None, plan_search.Plan()
     )
     assert search._choose_size([160, 256, 384])[0] == size and len(asked) == tried
 
@@ -205,14 +244,14 @@ def test_the_size_grows_while_the_error_is_high_and_falls(monkeypatch, scores, t
 def test_the_heads_error_the_budget_and_the_device_decide_the_effort():
     def effort(error, flags="", has_accelerator=False, **found):
         config = read_config(flags)
-        chosen = planning.choose_effort(
+        chosen = plan_rules.choose_effort(
             config, 500, error, has_accelerator=has_accelerator, **found
         )
         return chosen["epochs"], chosen["frozen_stages"]
 
-    assert [effort(error) for error in (0.08, 0.15, 0.6)] == [(1, 2), (7, 2), (9, 1)]
-    assert effort(0.6, "--budget 0")[0] == 1 and effort(0.08, "--budget 2")[0] == 12
+    assert [effort(error) for error in (0.06, 0.1, 0.6)] == [(1, 2), (7, 2), (9, 1)]
+    assert effort(0.6, "--budget 0")[0] == 1 and effort(0.06, "--budget 2")[0] == 12
     assert effort(0.6, has_accelerator=True) == (30, 0)
     assert effort(0.6, is_local=True)[0] == 1 and effort(0.6, "--budget 2", is_local=True)[0] == 16
-    large = planning.choose_effort(read_config(), 200_000, 0.6, has_accelerator=False)
+    large = plan_rules.choose_effort(read_config(), 200_000, 0.6, has_accelerator=False)
     assert large["max_epoch_samples"] == 10_000
