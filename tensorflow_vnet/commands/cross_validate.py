@@ -67,7 +67,7 @@ def _require_unseen(config: Config) -> None:
     record = find_seen_record(config, resumes=False)
     if not record:
         return
-    channels = weight_loader.load(config, warn=lambda _: None).modalities  # each fold warns
+    channels = weight_loader.load(config, warn=lambda _: None).input_channels  # each fold warns
     task = layouts.read(config, network_channels=channels)
     task = cases.add_digests(discovery.complete_task(task))
     # Copies of those cases, and other scans of their patients, count as seen too.

@@ -84,7 +84,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     # `sources` has the stored weights of each network. An ensemble's share labels and channels.
     config, sources = resolve.resolve_evaluation(request, group)
     source = sources[0]
-    task = layouts.read(config, source.labels, network_channels=source.modalities)
+    task = layouts.read(config, source.labels, network_channels=source.input_channels)
     task = weight_loader.match_task(source, task)
     spellings.require_settled(config, task.labels, task.cases, spellings.ASK_FOR_FILE)
     task = cases.add_digests(task)

@@ -69,13 +69,15 @@ def _get_mask(folder: CaseFolder) -> Path:
     return folder.masks[0]
 
 
-def _find_channels(folders: Sequence[CaseFolder], network_channels: Sequence[str]) -> list[Channel]:
+def _find_channels(
+    folders: Sequence[CaseFolder], network_channels: Sequence[Channel]
+) -> list[Channel]:
     """Return the channels of cases with several scans, if nobody has named any.
 
     They are a network's if the files fit those, or else the kinds of scan that the names state. A
     file of another name might be a second mask, from which the network would learn the answer.
     """
-    channels = [Channel(name) for name in network_channels]
+    channels = list(network_channels)
     if channels and any(case_files.has_channels(folder.scans, channels) for folder in folders):
         return channels
     kinds = set()
@@ -98,7 +100,7 @@ def _name_only_channel(scans: Sequence[Path]) -> list[str]:
 
 
 def read(
-    config: Config, all_folders: Sequence[CaseFolder], network_channels: Sequence[str]
+    config: Config, all_folders: Sequence[CaseFolder], network_channels: Sequence[Channel]
 ) -> Task:
     """Return a task with a case for each of the folders that has a mask."""
     top = config.data or config.masks
@@ -125,14 +127,19 @@ def read(
     if not cases:
         raise UsageError("\n".join([f"no case in {top} has all its channels.", *notes]))
 
+    words = {}
     if has_single_files:  # the names then only say what that file holds
         modalities = config.channel_names or _name_only_channel([case.image for case in cases])
     else:
         files_by_channel = zip(*((case.image, *case.channels) for case in cases), strict=True)
         modalities = []
         for channel, channel_files in zip(channels, files_by_channel, strict=True):
-            modalities.append(channel.name_for(list(map(case_files.describe, channel_files))))
-            notes.append(f"Channel {modalities[-1]}: files such as {channel_files[0].name}")
+            by_folder = {str(file.parent): case_files.describe(file) for file in channel_files}
+            name = channel.name_for(list(by_folder.values()))
+            modalities.append(name)
+            words[name] = channel.list_shared_words(list(by_folder.items()))
+            notes.append(f"Channel {name}: files such as {channel_files[0].name}")
     if unmasked := [folder.path.name for folder in all_folders if not folder.masks]:
         notes.append(f"Folders with no mask, left out ({len(unmasked)}): {', '.join(unmasked)}")
-    return Task(top.name, parse_labels(config.labels), modalities, cases, notes=notes)
+    labels = parse_labels(config.labels)
+    return Task(top.name, labels, modalities, cases, notes=notes, channel_words=words)

@@ -14,6 +14,7 @@ from tensorflow_vnet.imaging.files import dicom, dicom_tree, reading
 from tensorflow_vnet.imaging.files.dicom_tree import Tree
 from tensorflow_vnet.imaging.files.volumes import BadFileError
 from tensorflow_vnet.imaging.labels import Labels
+from tensorflow_vnet.imaging.sequences import Channel
 
 
 def list_files(place: Path) -> list[Path]:
@@ -63,19 +64,18 @@ def read(
     name: str,
     files: Sequence[Path],
     labels: Labels,
-    network_channels: Sequence[str],
+    network_channels: Sequence[Channel],
 ) -> Task:
     """Return a task with a case for each scan among the files on which a label is drawn.
 
     A scan is one series, or a study's series for each channel of --modality or else of a network.
     """
-    # Runs of earlier releases keep their simpler rules for DICOM.
-    has_basic_rules = config.dicom_rules == "basic"
     # The tree has the series, each with its structure sets, and lists of the unusable files.
-    tree = dicom_tree.sort_out(files, trust_uids=has_basic_rules)
+    tree = dicom_tree.sort_out(files, trust_uids=config.dicom_rules == "basic")
     # A structure set that fits several series is treated as a damaged file.
     tree.damaged += tree.ambiguous
-    # Under those rules, --modality chooses by nothing but DICOM's modality.
+    # In a run of an earlier release, and in its eval, --modality chooses only by DICOM's modality.
+    has_basic_rules = "basic" in (config.dicom_rules, config.structure_rules)
     wanted_modality = (config.modality or "").upper()
     modalities = {series.modality for series in tree.series}
     chooses_modality = has_basic_rules and wanted_modality in modalities
@@ -117,10 +117,13 @@ def read(
     notes = _describe_left_out(tree, left_out) + choices
     if not assembly.cases:
         raise UsageError("\n".join(["no DICOM series has structures to use.", *notes]))
+    words = {}
     if channels:
         channel_names = study_cases.name_channels(assembly, channels)
+        shared_words = study_cases.list_shared_words(assembly, channels)
+        words = dict(zip(channel_names, shared_words, strict=True))
     else:
         kind = study_cases.name_only_channel(assembly, by_sequence=not has_basic_rules)
         channel_names = [config.modality or kind]
     notes += study_cases.describe_channels(assembly, channel_names, tree.series)
-    return Task(name, labels, channel_names, assembly.cases, notes=notes)
+    return Task(name, labels, channel_names, assembly.cases, notes=notes, channel_words=words)

@@ -28,7 +28,7 @@ from tensorflow_vnet.imaging.labels import Labels, fold_name
 
 _MAX_SEARCHED_CASES = 16  # for overlaps
 _MIN_OVERLAP_SHARE = 0.02  # of a structure: contours that only touch overlap by less
-_USUAL_SHARE = 0.9  # of the cases, which a usual label is in
+_USUAL_SHARE = 0.99  # of the cases, which a usual label is in; a large set has a slip or two
 
 Structures = dict[str, int | None]  # the names in a case's masks, with their values if any
 

@@ -27,10 +27,13 @@ from tensorflow_vnet.dataloading.task import Case, Task, parse_labels
 from tensorflow_vnet.imaging.files import dicom, volumes
 from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.labels import NO_LABELS, Labels
+from tensorflow_vnet.imaging.sequences import Channel
 
 
 @watchdog.suspend_timeout()
-def read(config: Config, trained: Labels = NO_LABELS, network_channels: Sequence[str] = ()) -> Task:
+def read(
+    config: Config, trained: Labels = NO_LABELS, network_channels: Sequence[Channel] = ()
+) -> Task:
     """List the task that --images and --masks, or else --data, name. No voxels are read.
 
     `trained` are the labels of the network that is to be scored on the task, if there is one.
@@ -77,7 +80,7 @@ def _find_named_masks(config: Config) -> list[case_folders.CaseFolder]:
 
 
 def _read_images_and_masks(
-    config: Config, masks: Path, labels: Labels, network_channels: Sequence[str]
+    config: Config, masks: Path, labels: Labels, network_channels: Sequence[Channel]
 ) -> Task:
     """List DICOM series with their structure sets, or else scans with masks of their names.
 
@@ -102,7 +105,7 @@ def _read_images_and_masks(
 
 
 def _read_data_folder(
-    config: Config, data: Path, labels: Labels, network_channels: Sequence[str]
+    config: Config, data: Path, labels: Labels, network_channels: Sequence[Channel]
 ) -> Task:
     """List a task by its dataset.json, as TotalSegmentator's folders, as DICOM or by folder."""
     is_literal = Rules.from_config(config).is_literal

@@ -38,6 +38,7 @@ from tensorflow_vnet.dataloading.whole_scans import Cases
 from tensorflow_vnet.distributed.process_group import ProcessGroup
 from tensorflow_vnet.imaging import resampling
 from tensorflow_vnet.imaging.files import profiles
+from tensorflow_vnet.imaging.sequences import restore_channels
 
 _SCAN_DIGEST_LENGTH = 16  # a case's digest starts with that of its scan
 
@@ -261,7 +262,7 @@ def select_cases(config: Config, group: ProcessGroup, parent: Manifest | None) -
     """List the task and divide it. `parent` is the manifest of the starting weights."""
     manifest = checkpoints.find_manifest(config.out) if config.out else None
     network = manifest or parent
-    channels = network.preprocessing["modalities"] if network else ()
+    channels = restore_channels(network.preprocessing) if network else ()
     task = layouts.read(config, network_channels=channels)
     for note in task.notes:
         group.info(note)

@@ -62,21 +62,34 @@ def _find_drawn_beside(first: Series, study: Study, drawings: Drawings) -> Serie
     raise BadFileError(first.place, cause)
 
 
+def _list_single_scans(study: Study, channel: Channel, drawings: Drawings) -> list[Series]:
+    """Return the scans of one channel in a study with structures.
+
+    These are its series that have structures, or else one beside those. A study has none if it is
+    of another modality. It is refused if the drawn series and another may both be the channel.
+    """
+    drawn = _list_drawn(study, drawings)
+    matches = studies.list_matches(channel, study, intended=drawings)
+    if drawn_matches := _list_drawn(matches, drawings):
+        return drawn_matches
+    aligned = [match for match in matches if any(studies.share_frame(match, one) for one in drawn)]
+    if aligned:
+        rivals = [one for one in drawn if not channel.contradicts(one.description)]
+        if channel.is_sequence and rivals:
+            raise studies.refuse(channel, [*rivals, *aligned], study)
+    elif unnamed_sequences := [series for series in drawn if channel.may_be(series.description)]:
+        return unnamed_sequences
+    elif not any(channel.allows_modality(series.description) for series in drawn):
+        return []
+    return studies.choose_series(study, [channel])
+
+
 def _list_scans(
     study: Study, channels: Sequence[Channel], drawings: Drawings
 ) -> list[list[Series]]:
-    """Return the scans of a study with structures, each with its series for each channel.
-
-    With one channel, each series that is of it and has structures is a scan, and there may be none.
-    """
+    """Return the scans of a study with structures, each with its series for each channel."""
     if len(channels) == 1:
-        (channel,) = channels
-        drawn = _list_drawn(study, drawings)
-        matches = studies.list_matches(channel, study)
-        if drawn_matches := _list_drawn(matches, drawings):
-            return [[series] for series in drawn_matches]
-        if not any(studies.share_frame(match, series) for match in matches for series in drawn):
-            return [[series] for series in drawn if channel.may_be(series.description)]
+        return [[series] for series in _list_single_scans(study, channels[0], drawings)]
     return [studies.choose_series(study, channels, drawn_on=drawings)]
 
 
@@ -84,21 +97,26 @@ def choose_channels(
     all_series: Sequence[Series],
     drawings: Drawings,
     given: Sequence[Channel],
-    network_channels: Sequence[str],
+    network_channels: Sequence[Channel],
 ) -> list[Channel]:
     """Return the channels to choose series by, or none if each drawing is a scan as it is.
 
     They are the `given` ones or else, if the studies have them, a network's. A single name that no
-    series has only names the channel.
+    series has only names the channel. A network's words are dropped if they fit no study.
     """
+    if len(given) > 1 or any(channel.patterns for channel in given):
+        return list(given)
     drawn_studies = [
         one for one in studies.group_by_study(all_series) if _list_drawn(one, drawings)
     ]
-    channels = list(given) or [Channel(name) for name in network_channels]
-    are_complete = [studies.is_complete(study, channels) for study in drawn_studies]
-    if len(given) > 1 or any(channel.patterns for channel in given):
-        return channels
-    if not (channels and any(are_complete)):
+
+    def fit_any_study(channels: Sequence[Channel]) -> bool:
+        return any(studies.is_complete(study, channels) for study in drawn_studies)
+
+    channels = list(given or network_channels)
+    if not fit_any_study(channels):
+        channels = [Channel(channel.name) for channel in channels]
+    if not (channels and fit_any_study(channels)):
         return []
     if not given and len(channels) == 1:
         (channel,) = channels
@@ -156,6 +174,18 @@ def name_channels(assembly: Assembly, channels: Sequence[Channel]) -> list[str]:
         channel.name_for([scan[index].description for scan in assembly.scans])
         for index, channel in enumerate(channels)
     ]
+
+
+def list_shared_words(assembly: Assembly, channels: Sequence[Channel]) -> list[list[str]]:
+    """Return each channel's words that an export may store, since they name no patient."""
+    patients = [scan[0].patient for scan in assembly.scans]
+    if len(set(patients)) == 1:  # an anonymiser has given all the same id
+        patients = [scan[0].facts.study for scan in assembly.scans]
+    words = []
+    for index, channel in enumerate(channels):
+        descriptions = [scan[index].description for scan in assembly.scans]
+        words.append(channel.list_shared_words(list(zip(patients, descriptions, strict=True))))
+    return words
 
 
 def describe_channels(

@@ -60,6 +60,8 @@ class Task:
     validation: list[Case] = field(default_factory=list)  # those of `cases` that it lists as such
     rules: Rules = field(default_factory=Rules)
     are_modalities_assumed: bool = False
+    # By a channel's name, the words of --modality that chose its series or files.
+    channel_words: Mapping[str, list[str]] = field(default_factory=dict)
 
 
 def strip_case_name(name: str) -> str:

@@ -29,6 +29,8 @@ def build_manifest(
     manifest = start_manifest(APP, config, config.stored_network, config.stored_preprocessing)
     preprocessing = manifest["preprocessing"]
     preprocessing |= {"modalities": task.modalities, "orientation": "RAS"}
+    if any(task.channel_words.values()):
+        preprocessing["channel_words"] = dict(task.channel_words)
     if config.uses_patches:
         preprocessing["whole_labels"] = list(whole_labels) or None
         preprocessing["method"] = resampling.METHOD

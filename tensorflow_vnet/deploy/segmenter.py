@@ -114,6 +114,8 @@ def _locate_scan(scan: Place | Sequence[Place], channels: Sequence[Channel]) -> 
     if not Path(scan).is_dir():
         return Source(Path(scan))
     scans, _, errors = search.find_scans([Path(scan)], channels)
+    if len(channels) == 1 and Path(scan).absolute() in scans:  # a series' own folder
+        return Source(Path(scan))
     if errors:
         raise errors[0]
     if len(scans) > 1:

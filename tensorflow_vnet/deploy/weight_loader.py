@@ -66,6 +66,11 @@ class Weights(Checkpoint):
         return list(self.record.preprocessing.modalities)
 
     @property
+    def input_channels(self) -> list[Channel]:
+        """The `modalities`, with the words by which the training chose their series or files."""
+        return sequences.restore_channels(self.manifest.preprocessing)
+
+    @property
     def whole_labels(self) -> tuple[int, ...]:
         """The labels that training found to gain from keeping only their largest component."""
         return self.record.preprocessing.whole_labels or ()
@@ -102,7 +107,7 @@ class Weights(Checkpoint):
     def list_wanted_channels(self, entries: Sequence[str]) -> list[Channel]:
         """Return the channels to look for: the user's `entries` of --modality, or the network's."""
         if not entries:
-            return [Channel(name) for name in self.modalities]
+            return self.input_channels
         wanted = sequences.parse_channels(entries)
         channels.find_order(self.modalities, [channel.name for channel in wanted])  # or refuse them
         return wanted

@@ -6,8 +6,8 @@ it may name the patient.
 """
 
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from common.errors import UsageError
 from tensorflow_vnet.imaging.labels import fold_name
@@ -31,20 +31,29 @@ _KIND_BY_NAME = {
     "adc": "ADC",
     "dwi": "DWI",
 }
+_FAMILY_BY_SEQUENCE = {"T1c": "T1", "FLAIR": "T2", "ADC": "DWI"}  # what people also call these
 
 # These are matched against lower-case words with single spaces between them.
 _ADC = re.compile(r"\b(d?adc|apparent diffusion)")
 _DWI = re.compile(r"\b(s?dwi?|diff|diffusion|tracew)\b")
-_T1 = re.compile(r"\b([es]|3d|ce)?t1(w|wi|n|c|ce|gd|pre|post)?\b|\b(mp ?rage|f?spgr|bravo)\b")
-_T2 = re.compile(r"\b([es]|3d)?t2(w|wi)?\b(?! ?(\*|star))")
+_T1 = re.compile(r"\b([es]|3d|ce)?t1(w|wi|fs|n|c|ce|gd|pre|post)?\b|\b(mp ?rage|f?spgr|bravo)\b")
+_T2 = re.compile(r"\b([es]|3d)?t2(w|wi|fs)?\b(?! ?(\*|star))")
 _FLAIR = re.compile(r"flair\b|\bt2f\b|\bdark ?fluid\b|\bda fl\b")
-_CONTRAST = re.compile(
-    r"\+ ?c\b|\bc ?\+|\b(t1(c|ce|gd|post)|cet1|ce|gd|gad|gado|km|post|postcontrast|contrast)\b"
-)
+_AGENT = r"(ce|gd|gad|gado\w*|gadavist|dotarem|km|mdc|contrast[eo]?)"
+_CONTRAST = re.compile(rf"\+ ?c\b|\bc ?\+|\b(t1(c|ce|gd|post)|cet1|post|(post)?{_AGENT})\b")
 _NO_CONTRAST = re.compile(
-    r"\b(t1n|t1pre|pre|precontrast|nativ|native|without|wo|w o|non? ?(contrast|ce|gd|gad))\b"
+    r"\b(t1n|t1pre|pre|nativ|native|without|wo|w o|unenhanced)\b"
+    rf"|\b(non?|pre|pr[äé]|prae|before|ohne|vor|sans|avant|sin|senza) ?{_AGENT}\b"
+)
+# In these, a word such as "post" or "without" does not speak of a contrast agent.
+_NOT_OF_CONTRAST = re.compile(
+    r"\b(pre|post) (op|operative|surgery|surgical|rt|treatment|biopsy|fossa)\b"
+    r"|\b(without|wo|w o) (fs|fat ?sat|mtc?)\b"
 )
 _NO_SEQUENCE = re.compile(r"\b(map|mapping|sub|subtraction|mip|stir|eadc|exponential)\b")
+_SCOUT = re.compile(r"\b(locali[sz]er|loc|\w*scout|survey|topogram|surview)\b")
+_UNCORRECTED = re.compile(r"\b(nac|non? ?ac|uncorrected)\b")
+_BIDS_IDS = re.compile(r"(?<![^_])(sub|ses)-[^\W_]+")  # as in sub-01_ses-post_T1w, a file's name
 _CT_FILE = re.compile(r"\b(ct|ctres)\b")
 _PET_FILE = re.compile(r"\b(pet|suv)\b|\bpt$")
 _MRI_FILE = re.compile(r"\bmri?\b")
@@ -59,7 +68,7 @@ def _find_sequence(words: str, *, has_contrast_agent: bool) -> str:
     """Return the MRI sequence that the words name, or "" if they name none for sure."""
     if _ADC.search(words) and "exponential" not in words:
         return "ADC"
-    if _NO_SEQUENCE.search(words):
+    if _NO_SEQUENCE.search(words) or _SCOUT.search(words):
         return ""
     if _DWI.search(words):
         return "DWI"
@@ -70,6 +79,7 @@ def _find_sequence(words: str, *, has_contrast_agent: bool) -> str:
         return "" if is_t1 else "T2"
     if not is_t1:
         return ""
+    words = _NOT_OF_CONTRAST.sub("", words)
     has_contrast = has_contrast_agent or _CONTRAST.search(words)
     return "T1c" if has_contrast and not _NO_CONTRAST.search(words) else "T1"
 
@@ -88,7 +98,7 @@ class Description(NamedTuple):
 
     @classmethod
     def of_file(cls, stem: str) -> "Description":
-        words = _to_words(stem)
+        words = _to_words(_BIDS_IDS.sub("", stem))
         if sequence := _find_sequence(words, has_contrast_agent=False):
             return cls(stem, MRI, sequence)
         patterns = {CT: _CT_FILE, PET: _PET_FILE, MRI: _MRI_FILE}
@@ -101,6 +111,16 @@ class Description(NamedTuple):
     @property
     def kind(self) -> str:
         return self.sequence or self.modality
+
+    @property
+    def is_scout(self) -> bool:
+        """Whether the text is that of a quick overview, by which the real series are planned."""
+        return bool(_SCOUT.search(_to_words(self.text)))
+
+    @property
+    def says_uncorrected(self) -> bool:
+        """Whether the text is that of a PET without attenuation correction."""
+        return bool(_UNCORRECTED.search(_to_words(self.text)))
 
     def has_words(self, pattern: str) -> bool:
         """Return whether the text has these whole words, in which * stands for anything."""
@@ -126,6 +146,11 @@ class Channel(NamedTuple):
         return MRI if self.kind and self.kind not in _MODALITIES else self.kind
 
     @property
+    def is_sequence(self) -> bool:
+        """Whether it is an MRI sequence that is known here, and has no words."""
+        return self.modality == MRI and self.kind != MRI and not self.patterns
+
+    @property
     def words(self) -> tuple[str, ...]:
         """The texts that a description is searched for."""
         return self.patterns or (self.name.removesuffix(_CT_SUFFIX),)
@@ -149,8 +174,28 @@ class Channel(NamedTuple):
 
     def may_be(self, description: Description) -> bool:
         """Return whether this is a sequence, and the description that of an MRI that names none."""
-        is_sequence = self.modality == MRI and not self.patterns
-        return is_sequence and description.kind == MRI
+        return self.is_sequence and description.kind == MRI
+
+    def contradicts(self, description: Description) -> bool:
+        """Return whether a description states another modality, or a sequence of another name."""
+        if not self.allows_modality(description):
+            return True
+        if not (self.is_sequence and description.sequence):
+            return False
+        family = _FAMILY_BY_SEQUENCE.get(description.sequence)
+        return self.kind not in (description.sequence, family)
+
+    def list_shared_words(self, scans: Sequence[tuple[str, Description]]) -> list[str]:
+        """Return the patterns that fit scans of several patients, and so name none of them.
+
+        `scans` has the patient and the description of each scan that was chosen for this channel.
+        """
+        shared = []
+        for pattern in self.patterns:
+            patients = {patient for patient, description in scans if description.has_words(pattern)}
+            if len(patients) > 1:
+                shared.append(pattern)
+        return shared
 
     def name_for(self, descriptions: Sequence[Description]) -> str:
         """Return the channel's name, which says so if the scans of these descriptions are CT."""
@@ -179,6 +224,13 @@ def parse_channels(entries: Sequence[str]) -> list[Channel]:
             raise UsageError(f"a channel is NAME or NAME=WORDS, as in T1c=mprage, not '{entry}'.")
         channels.append(Channel(name.strip(), patterns))
     return channels
+
+
+def restore_channels(preprocessing: Mapping[str, Any]) -> list[Channel]:
+    """Return a network's channels, given the `preprocessing` of its manifest."""
+    words_by_name = preprocessing.get("channel_words") or {}
+    names = preprocessing["modalities"]
+    return [Channel(name, tuple(words_by_name.get(name, ()))) for name in names]
 
 
 def prefer(candidates: list[Candidate], test: Callable[[Candidate], object]) -> list[Candidate]:

@@ -45,7 +45,8 @@ def write_series(folder, voxels, patient="p", modality="MR", sides=AXIAL, levels
     shared |= fields
     kind = uid.CTImageStorage if modality == "CT" else uid.MRImageStorage
     for z in range(voxels.shape[2]):
-        path = folder / f"{z * 7 % 101}-{shared['SeriesInstanceUID'][-9:]}"
+        shuffled = z * 7 % 101 + z // 101 * 101
+        path = folder / f"{shuffled}-{shared['SeriesInstanceUID'][-9:]}"
         own = {"PixelData": voxels[:, :, z].T.astype("<i2").tobytes()}
         corner = position((0, 0, levels[z] if levels else z), sides)
         header = _write(path, kind, ImagePositionPatient=corner, **own, **shared)

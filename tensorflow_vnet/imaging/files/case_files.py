@@ -48,12 +48,17 @@ def group_by_name(files: Iterable[Path]) -> list[list[Path]]:
 
 
 def list_candidates(files: Sequence[Path], channels: Sequence[Channel]) -> list[list[Path]]:
-    """Return, for each channel, the files that may be it."""
+    """Return, for each channel, the files that may be it.
+
+    A network's words may be those of DICOM series. If they fit no file, its name alone will do.
+    """
     candidates_by_channel = []
     for channel in channels:
         namesakes = [file for file in files if channel.is_called(describe(file))]
         matches = [file for file in files if channel.matches(describe(file))]
-        candidates_by_channel.append(namesakes or matches)
+        name = sequences.fold_channel_name(channel.name)
+        by_name = [file for file in files if sequences.fold_channel_name(get_role(file)) == name]
+        candidates_by_channel.append(namesakes or matches or by_name)
     return sequences.drop_taken(candidates_by_channel)
 
 

@@ -8,7 +8,6 @@ Anonymisers remove such texts, and earlier releases wrote none. A file that name
 writer then counts as untouched, since a prediction must never pass for the truth.
 """
 
-import hashlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,24 +16,16 @@ import numpy as np
 
 from tensorflow_vnet.imaging.files import contours, dicom, silence
 from tensorflow_vnet.imaging.files.polygons import Floats
-from tensorflow_vnet.imaging.files.volumes import MARK
+from tensorflow_vnet.imaging.files.volumes import MARK, sign
 
 DECIMALS = 4  # of the coordinates in mm that are written and signed
 AUTOMATIC = "AUTOMATIC"  # DICOM's word for what an algorithm has drawn
-_DIGEST_LENGTH = 16  # a signature must fit into a field of 64 characters
-
-
-def _sign(parts: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return f"{MARK} {digest.hexdigest()[:_DIGEST_LENGTH]}"
 
 
 def sign_contours(outlines: Iterable[Floats]) -> str:
     """Return the signature of a structure, given the points of its contours, in any order."""
     whole_numbers = (np.rint(points * 10**DECIMALS).astype("<i8") for points in outlines)
-    return _sign(sorted(numbers.tobytes() for numbers in whole_numbers))
+    return sign(sorted(numbers.tobytes() for numbers in whole_numbers))
 
 
 def sign_segments(seg: Any) -> str:
@@ -43,7 +34,7 @@ def sign_segments(seg: Any) -> str:
         seg, "SegmentIdentificationSequence", "ReferencedSegmentNumber"
     )
     # A file pads its pixels with a zero to an even length.
-    return _sign([str(numbers).encode(), seg.PixelData.rstrip(b"\0")])
+    return sign([str(numbers).encode(), seg.PixelData.rstrip(b"\0")])
 
 
 def _get_signature(dataset: Any, field: str) -> str:

@@ -23,9 +23,10 @@ from tensorflow_vnet.imaging.files import (
 from tensorflow_vnet.imaging.files.dicom_copies import Image
 from tensorflow_vnet.imaging.files.reading import Source
 from tensorflow_vnet.imaging.files.volumes import BadFileError
-from tensorflow_vnet.imaging.sequences import Description
+from tensorflow_vnet.imaging.sequences import PET, Description
 
 _MODALITIES = {"MR": "MRI", "PT": "PET"}
+_NO_AGENT = ("", "0", "n", "n/a", "no", "none")  # what operators enter for no contrast agent
 
 
 class ChannelFacts(NamedTuple):
@@ -35,17 +36,19 @@ class ChannelFacts(NamedTuple):
     description: str
     has_contrast_agent: bool
     is_derived: bool
-    is_attenuation_corrected: bool
+    is_attenuation_corrected: bool | None  # None if the header lists no corrections
 
     @classmethod
     def from_header(cls, header: Any) -> "ChannelFacts":
         agent = str(header.get("ContrastBolusAgent") or "").strip().lower()
+        has_coded_agent = bool(header.get("ContrastBolusAgentSequence"))
+        corrections = header.get("CorrectedImage")
         return cls(
             study=str(header.get("StudyInstanceUID") or ""),
             description=str(header.get("SeriesDescription") or header.get("ProtocolName") or ""),
-            has_contrast_agent=agent not in ("", "no", "none"),
+            has_contrast_agent=has_coded_agent or agent not in _NO_AGENT,
             is_derived="DERIVED" in (header.get("ImageType") or ()),
-            is_attenuation_corrected="ATTN" in (header.get("CorrectedImage") or ()),
+            is_attenuation_corrected="ATTN" in corrections if corrections else None,
         )
 
 
@@ -117,6 +120,15 @@ class Series:
             self.modality,
             has_contrast_agent=self.facts.has_contrast_agent,
         )
+
+    @property
+    def is_uncorrected_pet(self) -> bool:
+        """Whether its header, or else its description, says that attenuation is not corrected."""
+        if self.modality != PET:
+            return False
+        if self.facts.is_attenuation_corrected is None:
+            return self.description.says_uncorrected
+        return not self.facts.is_attenuation_corrected
 
     @property
     def source(self) -> Source:
@@ -263,8 +275,9 @@ def sort_out(
     split_into_series = dicom_copies.merge_by_uid if trust_uids else dicom_copies.separate
     for uid, namesakes in images_by_series.items():
         for images in split_into_series(namesakes):
-            if _is_volume([facts[image.path] for image in images]):
-                first = facts[images[0].path]
+            all_facts = [facts[image.path] for image in images]
+            if _is_volume(all_facts):
+                first = next(one for one in all_facts if not one.is_localiser)
                 series = Series(
                     uid,
                     first.modality,

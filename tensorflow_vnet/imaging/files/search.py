@@ -137,9 +137,15 @@ def _add_files(
 
 
 def _add_series(
-    findings: _Findings, all_series: Sequence[dicom_tree.Series], channels: Sequence[Channel]
+    findings: _Findings,
+    all_series: Sequence[dicom_tree.Series],
+    channels: Sequence[Channel],
+    places: Sequence[Path],
 ) -> None:
-    choice = studies.choose_scans(all_series, channels)
+    """Add the scans among the series. Those whose folder or slice is in `places` were named."""
+    given = {*places, *(place.absolute() for place in places)}
+    named = {one.place for one in all_series if not given.isdisjoint((one.place, *one.files))}
+    choice = studies.choose_scans(all_series, channels, named)
     findings.errors += choice.errors
     findings.scans |= {
         scan[0].place: studies.create_source(scan, channels) for scan in choice.scans
@@ -183,7 +189,7 @@ def find_scans(
         neighbours += filter(dicom.is_dicom, map(Path, list_entries(folder)))
     tree = dicom_tree.sort_out([*slices, *neighbours])
     given_series = [one for one in tree.series if any(file in slices for file in one.files)]
-    _add_series(findings, given_series, channels)
+    _add_series(findings, given_series, channels, places)
 
     others += tree.others
     attached = sum(len(series.structure_sets) for series in tree.series)

@@ -33,8 +33,15 @@ def share_frame(first: Series, second: Series) -> bool:
     return bool(first.frames_of_reference & second.frames_of_reference)
 
 
-def list_matches(channel: Channel, study: Study) -> list[Series]:
-    return [series for series in study if channel.matches(series.description)]
+def list_matches(channel: Channel, study: Study, intended: Collection[Path] = ()) -> list[Series]:
+    """Return the series of a study that fit a channel.
+
+    A PET without attenuation correction does so only by words, or at one of the `intended` places.
+    """
+    matches = [series for series in study if channel.matches(series.description)]
+    if channel.patterns or not channel.kind:
+        return matches
+    return [one for one in matches if one.place in intended or not one.is_uncorrected_pet]
 
 
 def is_complete(study: Study, channels: Sequence[Channel]) -> bool:
@@ -42,17 +49,32 @@ def is_complete(study: Study, channels: Sequence[Channel]) -> bool:
     return len(study) >= len(channels) and all(list_matches(one, study) for one in channels)
 
 
-def _prefer_acquired(channel: Channel, candidates: list[Series]) -> list[Series]:
-    """Return the candidates that a reader would take for the channel.
+def _prefer_diagnostic(channel: Channel, candidates: list[Series]) -> list[Series]:
+    """Return the candidates that the words describe wholly, but no scout or uncorrected PET."""
+    if channel.patterns:
+        candidates = prefer(candidates, lambda series: channel.is_called(series.description))
+    candidates = prefer(candidates, lambda series: not series.description.is_scout)
+    return prefer(candidates, lambda series: not series.is_uncorrected_pet)
 
-    Scanners add PET without attenuation correction, reformats and projections to a study.
+
+def _prefer_acquired(channel: Channel, candidates: list[Series]) -> list[Series]:
+    """Return the candidates that have the channel's name, and are no reformats or projections.
+
+    A derived series stays if it is a sequence that no acquired one is, as an ADC map is.
     """
     candidates = prefer(candidates, lambda series: channel.is_called(series.description))
-    candidates = prefer(candidates, lambda series: series.facts.is_attenuation_corrected)
-    return prefer(candidates, lambda series: not series.facts.is_derived)
+    acquired = [series for series in candidates if not series.facts.is_derived]
+    if not acquired:
+        return candidates
+    covered_sequences = {"", *(series.description.sequence for series in acquired)}
+    return [
+        series
+        for series in candidates
+        if not series.facts.is_derived or series.description.sequence not in covered_sequences
+    ]
 
 
-def _refuse(channel: Channel, matches: Sequence[Series], study: Study) -> BadFileError:
+def refuse(channel: Channel, matches: Sequence[Series], study: Study) -> BadFileError:
     """Return the error for a study in which no series, or more than one, is the channel."""
 
     def list_titles(some: Sequence[Series]) -> list[str]:
@@ -78,43 +100,60 @@ def choose_series(
     for channel, candidates in zip(channels, sequences.drop_taken(matches), strict=True):
         candidates = prefer(candidates, lambda series: series.place in drawn_on)
         candidates = prefer(candidates, shares_frame_with_all)
+        candidates = _prefer_diagnostic(channel, candidates)
         narrowed.append(_prefer_acquired(channel, candidates))
     chosen = []
     for channel, candidates in zip(channels, sequences.drop_taken(narrowed), strict=True):
         if len(candidates) != 1:
-            raise _refuse(channel, candidates, study)
+            raise refuse(channel, candidates, study)
         chosen += candidates
     return chosen
 
 
-def _choose_single_scans(study: Study, channel: Channel) -> list[Series]:
-    """Return the series of a study that a network of one channel is to segment.
+def _list_single_candidates(
+    study: Study, channel: Channel, named: Collection[Path], *, is_name_of_use: bool
+) -> list[Series]:
+    """Return the series of a study that may be a network's only channel.
 
-    There are several if the user's words fit several, or if they are versions of one series.
+    `is_name_of_use` says that the channel's name or words fit a series of some study.
     """
-    candidates = list_matches(channel, study)
-    if channel.patterns:
-        return prefer(candidates, lambda series: channel.is_called(series.description))
-    candidates = candidates or [series for series in study if channel.may_be(series.description)]
-    return _keep_versions_of_one(channel, candidates, study)
+    if is_name_of_use:
+        unnamed_sequences = [series for series in study if channel.may_be(series.description)]
+        return list_matches(channel, study, intended=named) or unnamed_sequences
+    candidates = [series for series in study if channel.allows_modality(series.description)]
+    return [
+        one for one in candidates if one.place in named or not channel.contradicts(one.description)
+    ]
 
 
-def _keep_versions_of_one(channel: Channel, candidates: list[Series], study: Study) -> list[Series]:
-    """Return the best candidates if they share their UID or their description, or else refuse."""
+def _are_versions(all_series: Sequence[Series]) -> bool:
+    """Return whether the series share their UID or their description."""
+    uids = {series.uid for series in all_series}
+    descriptions = {(series.facts.description, series.description.kind) for series in all_series}
+    return len(uids) <= 1 or len(descriptions) == 1
 
-    def are_versions(some: list[Series]) -> bool:
-        uids = {series.uid for series in some}
-        descriptions = {(series.facts.description, series.description.kind) for series in some}
-        return len(uids) <= 1 or len(descriptions) == 1
 
-    if not are_versions(candidates):
-        candidates = _prefer_acquired(channel, candidates)
-    if not are_versions(candidates):
-        raise _refuse(channel, candidates, study)
+def _choose_single_scans(
+    study: Study, channel: Channel, candidates: list[Series], named: Collection[Path]
+) -> list[Series]:
+    """Return the candidates that a network of one channel is to segment, or refuse a choice.
+
+    There are several if the user's words fit them, if the user has named each, or if they are
+    versions of one series.
+    """
+    candidates = _prefer_diagnostic(channel, candidates)
+    are_all_named = all(series.place in named for series in candidates)
+    if channel.patterns or are_all_named or _are_versions(candidates):
+        return candidates
+    candidates = _prefer_acquired(channel, candidates)
+    if not _are_versions(candidates):
+        raise refuse(channel, candidates, study)
     return candidates
 
 
-def _choose_for_one_channel(studies: Sequence[Study], channel: Channel) -> Choice:
+def _choose_for_one_channel(
+    studies: Sequence[Study], channel: Channel, named: Collection[Path]
+) -> Choice:
     """Return the scans for a network of one channel, whose name need not be any series'."""
     descriptions = [series.description for study in studies for series in study]
     is_name_of_use = bool(channel.patterns) or any(map(channel.matches, descriptions))
@@ -122,37 +161,38 @@ def _choose_for_one_channel(studies: Sequence[Study], channel: Channel) -> Choic
     choice = Choice()
     passed_over = []
     for study in studies:
+        candidates = _list_single_candidates(study, channel, named, is_name_of_use=is_name_of_use)
+        if not (has_modality or channel.patterns):
+            candidates = study  # MRI is also the name of a channel that nobody has named
+        if not candidates:
+            passed_over.append(study)
+            continue
         try:
-            if is_name_of_use:
-                chosen = _choose_single_scans(study, channel)
-            else:
-                candidates = [one for one in study if channel.allows_modality(one.description)]
-                chosen = _keep_versions_of_one(
-                    channel, candidates if has_modality else study, study
-                )
+            chosen = _choose_single_scans(study, channel, candidates, named)
         except BadFileError as error:
             choice.errors.append(error)
             continue
         choice.scans += [[series] for series in chosen]
-        if not chosen:
-            passed_over.append(study)
     # A patient with series of the right modality must not go without a mask unnoticed.
-    served_patients = {series.patient for (series,) in choice.scans}
+    served_patients = {series.patient for (series,) in choice.scans} - {""}
     for study in passed_over:
         is_candidate = any(channel.allows_modality(series.description) for series in study)
         if (is_candidate or not has_modality) and study[0].patient not in served_patients:
-            choice.errors.append(_refuse(channel, [], study))
+            choice.errors.append(refuse(channel, [], study))
     return choice
 
 
-def choose_scans(all_series: Iterable[Series], channels: Sequence[Channel]) -> Choice:
+def choose_scans(
+    all_series: Iterable[Series], channels: Sequence[Channel], named: Collection[Path]
+) -> Choice:
     """Return the scans that a network with these channels is to segment.
 
     A study that lacks a channel is an error, unless its patient has another that is complete.
+    `named` has the places of the series that the user has given one by one.
     """
     studies = group_by_study(all_series)
     if len(channels) == 1:
-        return _choose_for_one_channel(studies, channels[0])
+        return _choose_for_one_channel(studies, channels[0], named)
     served_patients = {study[0].patient for study in studies if is_complete(study, channels)} - {""}
     choice = Choice()
     for study in studies:

@@ -7,7 +7,7 @@ in nibabel's sense: for each axis of the file, the axis that it becomes and whet
 import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,7 +28,7 @@ NIFTI = nifti.SUFFIXES
 SUFFIXES = (*NIFTI, *itk_files.SUFFIXES)
 MAX_FILE_BYTES = 8 << 30
 MARK = "reprise V-Net mask"  # in the header of each mask that this app writes
-_SIGNATURE_DIGITS = 16
+_SIGNATURE_DIGITS = 16  # a signature must fit into a DICOM field of 64 characters
 UNEVEN_SLICES = "uneven slices"  # in `mended`, of a series with several slice distances
 _RAS = orientations.axcodes2ornt("RAS")
 _ROUNDING = 0.1  # of a voxel: how far two grids may be apart and still be the same
@@ -275,15 +275,21 @@ def measure_grid_distance(first: Volume, second: Volume) -> float:
     return measure_corner_offset(first.affine, second.affine, first.shape)
 
 
+def sign(parts: Iterable[bytes]) -> str:
+    """Return the text that marks a prediction: `MARK`, and a digest of the parts of its content."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return f"{MARK} {digest.hexdigest()[:_SIGNATURE_DIGITS]}"
+
+
 def sign_mask(values: NDArray[Any]) -> str:
     """Return the text for a predicted mask's header: `MARK`, and a digest of its voxels.
 
     `values` have the axes of the mask's file. Their type does not enter the digest.
     """
     is_labelled = values != 0
-    digest = hashlib.sha256(np.packbits(is_labelled).tobytes())
-    digest.update(values[is_labelled].astype("<f4").tobytes())
-    return f"{MARK} {digest.hexdigest()[:_SIGNATURE_DIGITS]}"
+    return sign([np.packbits(is_labelled).tobytes(), values[is_labelled].astype("<f4").tobytes()])
 
 
 @silence.silence_libraries()

@@ -129,6 +129,7 @@ def test_masks_that_cannot_teach_a_label_or_the_background(tmp_path):
         [0, 1, 0],
     ]
     assert discovery.find_usual_labels([[1, 1, 1, 1], [1, 1, -1, 0]]) == [1, 2]
+    assert discovery.find_usual_labels([[1, 1, 1]] * 39 + [[1, 1, 0]]) == [1]
 
 
 def test_a_label_keeps_its_largest_part_and_the_others_are_untouched():
