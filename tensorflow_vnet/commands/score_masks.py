@@ -61,7 +61,10 @@ def _find_predictions(place: Path, chosen: list[Case]) -> dict[Case, Path]:
     else:
         paths = dicom_task.match_structure_sets(chosen, dicom_task.list_files(place))
     if not any(paths.values()):
-        raise UsageError(f"{place} has no mask with the name of a case, such as {chosen[0].name}.")
+        message = f"{place} has no mask with the name of a case, such as {chosen[0].name}."
+        if chosen[0].slices:
+            message += " If they are of other series of the studies, name those with --modality."
+        raise UsageError(message)
     return {case: path for case, path in paths.items() if path}
 
 
