@@ -163,8 +163,9 @@ class Config:
         1e-4, "peak learning rate, whatever the number of processes", "training", trains=True,
         aliases=("lr",), low=0)
     lr_factor: float | None = setting(
-        None, "factor on --base-lr (default: 1; for a warm start on a cosine schedule, one minus "
-        "its parent's Dice, but at least 0.1)", "training", trains=True, low=0)
+        None, "factor on --base-lr (default: 1, or 2 to 4 in a flat plan; for a warm start on a "
+        "cosine schedule, that times one minus its parent's Dice, but at least 0.1)", "training",
+        trains=True, low=0)
     allow_worse: bool = setting(
         False, "export a warm start even if it is clearly worse than its parent", "training")
     schedule: str = setting(

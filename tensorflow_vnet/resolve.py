@@ -108,10 +108,12 @@ def _resolve_rate(config: Config, parent: Parent) -> Config:
     """
     origin = config.origins.get("base_lr")
     is_chosen = origin in ("flags", config.origins.get("checkpoint"))
-    if is_chosen or config.lr_factor is not None or config.schedule != "cosine":
+    is_factor_given = config.lr_factor is not None and config.origins["lr_factor"] != "plan"
+    if is_chosen or is_factor_given or config.schedule != "cosine":
         return config
     factor = parent_comparison.choose_rate_factor(parent.trial_dice, parent.new_label_count)
-    return settings.overrule(config, plan={"lr_factor": factor})
+    planned_factor = config.lr_factor or 1  # a flat plan has one
+    return settings.overrule(config, plan={"lr_factor": round(factor * planned_factor, 2)})
 
 
 def _resolve_whole_scans(

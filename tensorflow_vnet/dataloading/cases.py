@@ -21,7 +21,7 @@ from tqdm import tqdm
 from common import machine, watchdog
 from common.data import digests
 from tensorflow_vnet.dataloading.task import Case, Task
-from tensorflow_vnet.imaging.files import itk_files, masks, reading
+from tensorflow_vnet.imaging.files import itk_files, masks, reading, tiff_stacks
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 from tensorflow_vnet.imaging.label_map import LabelMap
 
@@ -60,7 +60,7 @@ def _list_files(task: Task, case: Case) -> list[Path]:
             files.append(place)
     # An .mhd or .nhdr file is only a header, and names another file that has the voxels.
     detached_data = [data for header in files for data in itk_files.find_data_files(header)]
-    return files + detached_data
+    return files + detached_data + tiff_stacks.find_json_files(case.image)
 
 
 def add_digests(task: Task) -> Task:

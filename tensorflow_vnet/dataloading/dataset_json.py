@@ -136,6 +136,8 @@ def _parse_index(path: Path, missing_masks: str, *, is_literal: bool) -> Task:
         cases=[],
         tests=[_locate_scan(folder, entry) for entry in index.get("test") or ()],
     )
+    if missing_masks != "skip" and ("training" in index or "dataset" in index):
+        raise UsageError(f"{path} lists its masks, and {pairing.ONLY_FOR_TWO_FOLDERS}")
     # Only nnU-Net's layouts lack this list. In any other, the KeyError below reports it.
     if "training" not in index:
         if "dataset" in index:

@@ -79,6 +79,11 @@ def _find_named_masks(config: Config) -> list[case_folders.CaseFolder]:
     return folders
 
 
+def _refuse_missing_masks(config: Config) -> None:
+    if config.missing_masks != "skip":
+        raise UsageError(pairing.ONLY_FOR_TWO_FOLDERS)
+
+
 def _read_images_and_masks(
     config: Config, masks: Path, labels: Labels, network_channels: Sequence[Channel]
 ) -> Task:
@@ -94,12 +99,14 @@ def _read_images_and_masks(
     if structure_sets:
         slices = dicom_task.list_files(config.images)
         if slices:
+            _refuse_missing_masks(config)
             files = list(dict.fromkeys(slices + structure_sets))
             return dicom_task.read(config, config.images.name, files, labels, network_channels)
     if config.images == masks and masks.is_dir():
         folders = case_folders.find(masks)
         is_paired_by_name = any(folder.has_masks_named_after_scans for folder in folders)
         if len(folders) > 1 and not is_paired_by_name:
+            _refuse_missing_masks(config)
             return case_folders.read(config, folders, network_channels)
     return _pair_by_name(config, config.images, masks)
 
@@ -117,6 +124,7 @@ def _read_data_folder(
             return dataset_json.read(
                 path, is_literal=is_literal, missing_masks=config.missing_masks
             )
+    _refuse_missing_masks(config)
     # In TotalSegmentator's layout, each case's folder has a subfolder of masks, ORGANS.
     organ_cases = [folder for folder in (data, *children) if (folder / ORGANS).is_dir()]
     if organ_cases:

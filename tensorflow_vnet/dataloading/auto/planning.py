@@ -42,6 +42,8 @@ from tensorflow_vnet.imaging.label_map import UNKNOWN
 
 EPOCH_STEPS = 250
 _MIN_BATCH_SIZE = 2
+_FLAT_RATE_FACTOR = 2  # for the usual number of steps, or more
+_MAX_FLAT_RATE_FACTOR = 4
 _SCRIBBLE_SMOOTHNESS = 2.0  # the weight of the loss that lets scribbles spread to the borders
 _MAX_SCRIBBLE_BORDER_SHARE = 0.2  # of the foreground's surface that borders on labelled voxels
 
@@ -101,6 +103,13 @@ def _choose_schedule(config: Config, planned_steps: int) -> dict[str, Any]:
     steps = max(1, round(planned_steps * config.budget))
     epochs = math.ceil(steps / (config.epoch_steps or EPOCH_STEPS))
     return {"epochs": epochs, "epoch_steps": math.ceil(steps / epochs)}
+
+
+def _choose_flat_rate_factor(config: Config) -> float:
+    """Return the factor on a flat network's learning rate. A short training gets a higher one."""
+    steps = config.epochs * (config.epoch_steps or EPOCH_STEPS)
+    factor = _FLAT_RATE_FACTOR * math.sqrt(max(1, capacity.STEPS / steps))
+    return round(min(factor, _MAX_FLAT_RATE_FACTOR), 1)
 
 
 def _plan_geometry(
@@ -203,6 +212,8 @@ def plan(
         smoothness=_SCRIBBLE_SMOOTHNESS if are_scribbles(measures) else 0,
         **_choose_schedule(config, limits.steps),
     )
+    if config.flat and config.optimizer == "muon" and config.origins.get("base_lr") != "flags":
+        config = _propose(config, lr_factor=_choose_flat_rate_factor(config))
     channels = len(task.modalities)
     if len(config.normalization) != channels:
         raise UsageError(f"--normalization needs {channels} values, one for each channel.")
@@ -231,4 +242,6 @@ def describe(config: Config) -> str:
     lines = ["Plan (each of these flags overrides its part):"]
     for name, value in to_json(config).items():
         lines.append(f"  {settings.format_flag(name, value)}")
+    if config.lr_factor is not None:
+        lines.append(f"  {settings.format_flag('lr_factor', config.lr_factor)}")
     return "\n".join(lines)

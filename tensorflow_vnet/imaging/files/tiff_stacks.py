@@ -83,12 +83,17 @@ def count_pages(path: Path) -> int:
         return _count_along(_measure_axes(_list_parts(file)), without="YXCS")
 
 
+def find_json_files(path: Path) -> list[Path]:
+    """Return the files beside a TIFF in which nnU-Net would look for its spacing."""
+    if path.suffix.lower() not in SUFFIXES:
+        return []
+    stems = dict.fromkeys((path.stem, _CHANNEL_NUMBER.sub("", path.stem)))
+    return list(filter(Path.is_file, (path.with_name(f"{stem}.json") for stem in stems)))
+
+
 def _read_spacing_beside(path: Path) -> list[float] | None:
     """Return the spacing in nnU-Net's JSON file of a stack, which lists it from z to x."""
-    for stem in (path.stem, _CHANNEL_NUMBER.sub("", path.stem)):
-        beside = path.with_name(f"{stem}.json")
-        if not beside.is_file():
-            continue
+    for beside in find_json_files(path):
         try:
             content = json.loads(read_text(beside))
             if "spacing" in content:
