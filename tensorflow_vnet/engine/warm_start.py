@@ -63,7 +63,7 @@ class Scorer:
         """Return the table of Dice for these cases. Every rank calls this, and scores some."""
         known = known_outputs.match_labels(self.predictor.labels, self.task.labels)
         meter = scores.SegmentationMetrics(len(chosen), self.task.labels.names)
-        if known and len(self.modalities) <= len(self.task.modalities):
+        if chosen and known and len(self.modalities) <= len(self.task.modalities):
             for item in range(self.group.rank, len(chosen), self.group.size):
                 meter.add_mask(item, self._count_overlaps(chosen[item], known))
                 watchdog.heartbeat()
