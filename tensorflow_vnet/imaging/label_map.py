@@ -151,12 +151,16 @@ class LabelMap:
         self.table[:, label] = UNKNOWN
         self.table[self.table[:, 0] == INSIDE, 0] = UNKNOWN
 
-    def find_topmost_labels(self, order: Iterable[int]) -> NDArray[np.uint8]:
-        """Return the index of the label that each voxel ends with, if they are painted in order."""
+    def find_topmost_by_code(self, order: Iterable[int]) -> NDArray[np.uint8]:
+        """Return the index of the label that each code ends with, if they are painted in order."""
         top = np.zeros(len(self.table), np.uint8)
         for label in order:
             top[self.table[:, label] == INSIDE] = label
-        return look_up(top, self.codes)
+        return top
+
+    def find_topmost_labels(self, order: Iterable[int]) -> NDArray[np.uint8]:
+        """Return the index of the label that each voxel ends with, if they are painted in order."""
+        return look_up(self.find_topmost_by_code(order), self.codes)
 
     def keep_largest_part(self, label: int = 0) -> None:
         """Erase the smaller 26-connected parts of a label or, for 0, of the whole foreground."""

@@ -236,7 +236,7 @@ class Labels:
         """Return one array of the labels' values. A region covers those before it in `order`."""
         order = self.order if self.are_regions else range(len(self))
         values = np.array(self.values, np.min_scalar_type(max(self.values)))
-        return look_up(values, mask.find_topmost_labels(order))
+        return look_up(values[mask.find_topmost_by_code(order)], mask.codes)
 
 
 NO_LABELS = Labels()  # of a task whose labels are not known yet

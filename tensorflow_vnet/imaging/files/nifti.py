@@ -157,5 +157,10 @@ def encode_mask(
     image_class = nibabel.Nifti2Image if is_version_2 else nibabel.Nifti1Image
     shape = header.get_data_shape()[:3] + mask.shape[3:]  # a time series keeps its frames
     voxels = _copy_in_file_order(mask).reshape(shape)
-    content = image_class(voxels, None, header).to_bytes()
-    return gzip.compress(content, _GZIP_LEVEL, mtime=0) if compressed else content
+    image = image_class(voxels, None, header)
+    if not compressed:
+        return bytes(image.to_bytes())
+    content = io.BytesIO()
+    with gzip.GzipFile(fileobj=content, mode="wb", compresslevel=_GZIP_LEVEL, mtime=0) as stream:
+        image.to_stream(stream)
+    return content.getvalue()
