@@ -9,6 +9,7 @@ import pytest
 from common.cli import recipes, self_test
 from common.deploy import predict
 from prepare_images.options import Options as PrepareOptions
+from tensorflow_vnet.commands import predict_export
 from tests.common import documented
 from tools import results
 
@@ -101,6 +102,7 @@ def test_an_app_takes_the_commands_and_flags_of_its_readme(app):
 
 def test_some_program_takes_each_command_and_flag_of_the_shared_pages():
     flags = flags_in_help(predict.main).union(*map(flags_taken_by, documented.APPS))
+    flags |= flags_in_help(predict_export.main)  # reprise-predict on a V-Net's export
     commands = set().union(*map(commands_taken_by, documented.APPS))
     for page in documented.shared_pages():
         name = str(page.relative_to(documented.ROOT))
