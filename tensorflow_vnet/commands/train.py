@@ -22,6 +22,7 @@ from tensorflow_vnet.deploy import exporting, inference
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import (
+    background_bias,
     case_table,
     checkpointing,
     components,
@@ -81,10 +82,11 @@ def _build_predictor(run: TrainingRun, state: State, parent: Parent | None) -> P
 
 
 def _settle_final_network(state: State, starting: Predictor) -> tuple[State, Predictor]:
-    """Choose the trained network's whole labels, and undo a warm start that has done harm.
+    """Choose the network's bias and whole labels, and undo a warm start that has done harm.
 
     `starting` is the predictor that the training has used so far.
     """
+    background_bias.adjust(state, starting)
     whole_labels = components.find_whole_labels(starting, state.data, state.group)
     predictor = replace(starting, whole_labels=whole_labels)
     state = parent_check.undo_if_worse(state, predictor, starting)

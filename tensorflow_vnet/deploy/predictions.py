@@ -22,7 +22,7 @@ from tensorflow_vnet.config import PROBABILITIES, Config
 from tensorflow_vnet.deploy import review, segmenter
 from tensorflow_vnet.deploy.segmentation import RTSTRUCT_ENDING, Segmentation
 from tensorflow_vnet.deploy.weight_loader import Weights
-from tensorflow_vnet.imaging import prefetching
+from tensorflow_vnet.imaging import prefetching, time_series
 from tensorflow_vnet.imaging.files import image_files, reading, search, volumes
 from tensorflow_vnet.imaging.files.reading import Rules, Source
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume, skip_or_raise
@@ -143,7 +143,9 @@ def _segment_each(
 
     def read(source: Source) -> list[Volume] | BadFileError:
         try:
-            return reading.read_frames(predictor.config, source, weights.modalities, rules[source])
+            return time_series.read_frames(
+                predictor.config, source, weights.modalities, rules[source]
+            )
         except BadFileError as error:
             return error
 

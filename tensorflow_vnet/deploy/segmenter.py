@@ -24,11 +24,12 @@ from tensorflow_vnet.deploy.onnx_engine import Engine
 from tensorflow_vnet.deploy.segmentation import Segmentation
 from tensorflow_vnet.deploy.segmented_series import SegmentedSeries
 from tensorflow_vnet.deploy.weight_loader import Weights
-from tensorflow_vnet.imaging.files import profiles, reading, search, volumes
+from tensorflow_vnet.imaging.files import profiles, search, volumes
 from tensorflow_vnet.imaging.files.reading import Source
 from tensorflow_vnet.imaging.files.volumes import Volume
 from tensorflow_vnet.imaging.predictor import Predictor
 from tensorflow_vnet.imaging.sequences import Channel
+from tensorflow_vnet.imaging.time_series import read_frames, split_frames
 
 Place = str | os.PathLike[str]
 
@@ -209,13 +210,13 @@ class Segmenter:
                     volume = volumes.create_from_image_array(scan, len(modalities))
                 else:
                     volume = volumes.create_from_array(scan, np.asarray(affine, np.float64))
-                frames = reading.split_frames(config, volume, modalities, rules)
+                frames = split_frames(config, volume, modalities, rules)
             else:
                 source = _locate_scan(scan, wanted)
                 rules = self._weights.choose_reading_rules(
                     config, source.channel_names or names, source.path
                 )
-                frames = reading.read_frames(config, source, modalities, rules)
+                frames = read_frames(config, source, modalities, rules)
             return segment_frames(predictor, self._weights, frames)
         except volumes.BadFileError as error:  # its remedy is a flag, which a program does not have
             cause = error.cause.replace("--assume-aligned", "assume_aligned=True")

@@ -84,7 +84,12 @@ class TrainStep:
         """
         config = self.config
         logits = self.network(tf.cast(volumes, choose_dtype(config)), training=True)
-        loss = tf.reduce_mean(losses.compute_case_losses(config.loss, logits, masks, self.table))
+        if config.flat and config.loss == "batch_dice_ce":
+            loss = losses.compute_flat_loss(logits, masks, self.table)
+        else:
+            loss = tf.reduce_mean(
+                losses.compute_case_losses(config.loss, logits, masks, self.table)
+            )
         if config.smoothness:
             axes = [axis for axis in range(3) if axis != config.slice_axis]
             roughness = partial_losses.compute_roughness(

@@ -118,6 +118,12 @@ class Predictor:
         batch_size = 1 if self.config.flat else self.config.batch_size  # its windows are large
         return windows.Network(forward, foreground, batch_size, self.config.mirror)
 
+    def compute_window_logits(self, prepared: Floats) -> Floats:
+        """Return all logits of a small scan that is already normalised and resampled."""
+        window = windows.choose_shape(self.config, prepared.shape)
+        planes = windows.predict_logit_planes(self._wrap_for_windows(), prepared, window)
+        return np.stack(list(planes))
+
     def _choose_precision(self, prepared: Floats) -> tuple["Predictor", tuple[str, ...]]:
         """Return the predictor to run a scan's windows with, and a remark if bfloat16 fails."""
         patch = windows.choose_shape(self.config, prepared.shape)

@@ -74,6 +74,27 @@ def _combine_terms(kind: str, terms: partial_losses.Terms) -> tf.Tensor:
     return dice_loss / 2 + terms.cross_entropy / tf.maximum(terms.labelled, 1)
 
 
+def compute_flat_loss(logits: tf.Tensor, masks: tf.Tensor, table: Table = None) -> tf.Tensor:
+    """Return batch_dice_ce for a flat network, in which half of the Dice loss is by patch.
+
+    A pooled Dice overlooks a small defect beside a large one, while the score counts each image
+    alike. The pooled half still counts false pixels in the patches that lack the label.
+    """
+    if table is None:
+        table = np.eye(logits.shape[-1], dtype=np.int8)
+    terms = partial_losses.compute_terms(logits, masks, table)
+    intersections = terms.intersection[1:]  # by foreground label and patch
+    sizes = terms.sizes[1:]
+    pooled_dice = (2 * tf.reduce_sum(intersections, 1) + 1) / (tf.reduce_sum(sizes, 1) + 1)
+    has_label = tf.cast(intersections > 0, tf.float32)
+    patch_losses = has_label * (1 - (2 * intersections + 1) / (sizes + 1))
+    patch_loss = tf.reduce_sum(patch_losses) / tf.maximum(tf.reduce_sum(has_label), 1)
+    cross_entropy = tf.reduce_sum(terms.cross_entropy) / tf.maximum(
+        tf.reduce_sum(terms.labelled), 1
+    )
+    return cross_entropy + (1 - tf.reduce_mean(pooled_dice) + patch_loss) / 2
+
+
 def compute_case_losses(
     kind: str, logits: tf.Tensor, masks: tf.Tensor, table: Table = None
 ) -> tf.Tensor:

@@ -39,7 +39,7 @@ TILES = Setup(
     split_flags=("--group-by", "{}-groups.csv:tile"),
     held_out="^val/",
     steps=250,
-    peer_flags="--patch 128 --batch-size 2 --window-step 1",
+    peer_flags="--patch 64 --batch-size 4 --window-step 1",
 )
 
 

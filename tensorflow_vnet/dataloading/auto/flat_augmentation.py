@@ -13,7 +13,7 @@ _FLIP_ONLY_PROBABILITY = 0.5  # such patches are as sharp as the images that are
 _MAX_LOG_ZOOM = 0.25
 _MAX_LOG_STRETCH = 0.1  # of each axis on its own
 _MAX_DEGREES = 15
-_ANY_ANGLE_PROBABILITY = 0.4
+_ANY_ANGLE_PROBABILITY = 0.2
 
 _BLUR_PROBABILITY = 0.15
 _BLUR_SIGMAS = (0.4, 1.0)  # in pixels
@@ -50,7 +50,7 @@ def draw_pose(config: Config, random: np.random.Generator) -> Pose:
 
 def _vary_colours(values: Floats, random: np.random.Generator) -> Floats:
     """Change the saturation and the hue of red, green and blue, as another camera or stain does."""
-    channels = values.shape[-1]
+    channels = int(values.shape[-1])
     to_grey = np.full((channels, channels), 1 / channels)
     saturation = np.exp(random.uniform(-_MAX_LOG_SATURATION, _MAX_LOG_SATURATION))
     mixing = to_grey + saturation * (np.eye(channels) - to_grey)

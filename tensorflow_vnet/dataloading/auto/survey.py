@@ -105,7 +105,7 @@ def _measure_label(inside: NDArray[np.bool_], box: Box, scan: Volume) -> list[fl
     volume_mm3 = inside.sum() * spacing.prod()
     padded = np.pad(inside, 1)
     # The surface is made of the voxel faces where the label begins or ends along an axis.
-    face_counts = [np.count_nonzero(np.diff(padded, axis=axis)) for axis in range(3)]
+    face_counts = [int(np.count_nonzero(np.diff(padded, axis=axis))) for axis in range(3)]
     if 1 in scan.shape:  # a single slice shows only the label's outline
         face_counts[scan.shape.index(1)] = 0
     surface_mm2 = np.dot(face_counts, spacing.prod() / spacing)
@@ -282,7 +282,12 @@ def _prepare_with_cache(config: Config, task: Task, case: Case) -> Path:
         mask.codes = volumes.turn_between(mask.codes, scan.turn, turned.turn)
         prepared_cases.write_case(config, turned.voxels, turned.spacing, mask, folder)
 
-    plan = [config.spacing, config.normalization, config.ct_window, config.ct_statistics]
+    plan: list[object] = [
+        config.spacing,
+        config.normalization,
+        config.ct_window,
+        config.ct_statistics,
+    ]
     plan += [config.flat, config.image_side]
     return cache.open_entry("prepared-scan", [*plan, *_make_cache_key(task, case)], write_case)
 

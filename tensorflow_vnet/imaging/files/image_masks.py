@@ -100,7 +100,7 @@ def _extract_grey_levels(path: Path, mask: MaskPixels) -> NDArray[Any] | None:
         levels = green
     if levels.dtype.kind == "f" and not (np.rint(levels) == levels).all():
         raise BadFileError(path, "its values are not all whole numbers")
-    return levels.astype(np.int32)
+    return np.asarray(levels, np.int32)
 
 
 def _pack_colours(path: Path, mask: MaskPixels) -> NDArray[Any]:

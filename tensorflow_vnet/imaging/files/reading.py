@@ -14,7 +14,6 @@ from tensorflow_vnet.imaging.files import (
     image_files,
     placement,
     profiles,
-    time_series,
     volumes,
 )
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
@@ -100,7 +99,7 @@ def _add_channel(scan: Volume, channel: Volume, rules: Rules) -> Volume:
     return replace(scan, voxels=voxels, mended={**scan.mended, **channel.mended})
 
 
-def _read_channels(source: Source, modalities: Sequence[str], rules: Rules) -> Volume:
+def read_channels(source: Source, modalities: Sequence[str], rules: Rules) -> Volume:
     """Read a scan whose channels lie on a fourth axis, or in several files or series."""
     scan = source.read(is_literal=rules.is_literal)
     if rules.has_basic_dicom and volumes.UNEVEN_SLICES in scan.mended:
@@ -113,22 +112,7 @@ def _read_channels(source: Source, modalities: Sequence[str], rules: Rules) -> V
 
 def read_scan(source: Source, modalities: Sequence[str], rules: Rules = Rules()) -> Volume:
     """Read a scan with all its channels, as a network of those `modalities` takes it."""
-    return conform_to_modalities(_read_channels(source, modalities, rules), modalities, rules)
-
-
-def read_frames(
-    config: Config, source: Source, modalities: Sequence[str], rules: Rules
-) -> list[Volume]:
-    """Read the frames of a time series as `read_scan` reads a scan. Any other scan is one frame."""
-    return split_frames(config, _read_channels(source, modalities, rules), modalities, rules)
-
-
-def split_frames(
-    config: Config, scan: Volume, modalities: Sequence[str], rules: Rules
-) -> list[Volume]:
-    """Return the frames of a scan in memory, each conformed to the `modalities`."""
-    frames = time_series.split(config, scan, len(modalities))
-    return [conform_to_modalities(frame, modalities, rules) for frame in frames]
+    return conform_to_modalities(read_channels(source, modalities, rules), modalities, rules)
 
 
 def _conform_colours(scan: Volume, modalities: Sequence[str]) -> Volume:

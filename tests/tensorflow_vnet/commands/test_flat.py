@@ -5,9 +5,14 @@ import csv
 import numpy as np
 import onnx
 import pytest
+import tensorflow as tf
 from PIL import Image, ImageDraw
+from scipy import special
 
 from tensorflow_vnet import Segmenter
+from tensorflow_vnet.engine import background_bias
+from tensorflow_vnet.imaging.label_map import LabelMap
+from tensorflow_vnet.modeling import losses
 from tests.contract.driver import summary
 from tests.devices import DEVICE
 
@@ -23,6 +28,32 @@ def draw_photo(seed):
     ImageDraw.Draw(photo).line(red_line, (200, 60, 60), width=2)
     ImageDraw.Draw(mask).line(red_line, "red", width=2)
     return photo, mask
+
+
+def test_a_small_structure_counts_in_the_flat_loss_as_much_as_a_large_one():
+    masks = np.zeros((3, 20, 20, 1), np.int32)
+    masks[0, :15] = 1
+    masks[1, :2, :2] = 1
+    logits = np.random.default_rng(0).normal(size=(*masks.shape, 2)).astype(np.float32)
+    chances = special.softmax(logits, -1)
+    overlaps = (chances[..., 1] * masks).sum((1, 2, 3))
+    sizes = (chances[..., 1] + masks).sum((1, 2, 3))
+    pooled = (2 * overlaps.sum() + 1) / (sizes.sum() + 1)
+    by_patch = ((2 * overlaps + 1) / (sizes + 1))[:2].mean()
+    cross_entropy = -np.log(np.take_along_axis(chances, masks[..., None], -1)).mean()
+    loss = losses.compute_flat_loss(tf.constant(logits), tf.constant(masks))
+    assert float(loss) == pytest.approx(cross_entropy + 1 - (pooled + by_patch) / 2, rel=1e-4)
+
+
+@pytest.mark.parametrize(("false_margin", "shift"), [(0.8, 1), (-3, 0)])
+def test_the_background_is_shifted_past_faint_false_pixels(false_margin, shift):
+    truth = np.zeros((20, 20, 1), np.uint8)
+    truth[:3, :3] = 1
+    margins = np.where(truth, 8.0, -8.0)
+    margins[10:] = false_margin
+    logits = np.stack([0 * margins, margins], -1)
+    overlaps = list(background_bias.count_overlaps(logits, LabelMap.from_indices(truth, 2)))
+    assert background_bias.choose_shift(np.array([overlaps], float)) == shift
 
 
 @pytest.mark.slow

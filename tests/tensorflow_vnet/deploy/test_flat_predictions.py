@@ -16,8 +16,8 @@ from common.logging import Log
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.deploy import predictions, segmenter
 from tensorflow_vnet.engine import surfaces
-from tensorflow_vnet.imaging import windows
-from tensorflow_vnet.imaging.files import profiles, reading, volumes
+from tensorflow_vnet.imaging import time_series, windows
+from tensorflow_vnet.imaging.files import profiles, volumes
 from tensorflow_vnet.imaging.files.reading import Rules, Source
 from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.labels import Labels
@@ -57,7 +57,7 @@ def predict(config, scan, out):
 
 
 def segment(config, path):
-    frames = reading.read_frames(config, Source(path), ["grey"], Rules())
+    frames = time_series.read_frames(config, Source(path), ["grey"], Rules())
     return segmenter.segment_frames(build_predictor(config), WEIGHTS, frames)
 
 
