@@ -139,21 +139,29 @@ def _pool_parent(runs: list[Path], table: CaseTable) -> ParentSummary | None:
 
 
 def _pool_warnings(folds: list[Summary]) -> list[str]:
-    """Return each of the folds' warnings once, without those on labels that one has not found."""
+    """Return each of the folds' warnings once, without those that the pooled scores settle."""
     warnings = []
     for fold in folds:
-        of_this_fold = never_found.describe(fold.read_part(VNetSummary).never_found)
+        details = fold.read_part(VNetSummary)
+        of_this_fold = never_found.describe(details.never_found)
+        if details.parent:
+            of_this_fold += details.parent.describe_held_out_loss()
         warnings += [text for text in fold.warnings if text not in of_this_fold]
     return list(dict.fromkeys(warnings))
 
 
 def _summarise_folds(
-    config: Config, group: ProcessGroup, folds: list[Summary], result: Result
+    config: Config,
+    group: ProcessGroup,
+    folds: list[Summary],
+    result: Result,
+    parent: ParentSummary | None,
 ) -> Summary:
     """Return the summary of all folds. `result` has the scores of their held-out cases."""
     # The keys that only this app writes, from the first fold's summary.
     first = folds[0].read_part(VNetSummary)
     causes = _pool_causes(folds, result.table.meter)
+    loss_to_parent = parent.describe_held_out_loss() if parent else []
     summary = summaries.summarise(
         config,
         APP,
@@ -166,7 +174,7 @@ def _summarise_folds(
         seconds=sum(fold.seconds for fold in folds),
         weights_sha256=None,
         identity=first.data_identity,  # fold 0 has every case, in one split or the other
-        warnings=[*_pool_warnings(folds), *never_found.describe(causes)],
+        warnings=[*_pool_warnings(folds), *never_found.describe(causes), *loss_to_parent],
     )
     # A summary's `seen` counts the held-out cases that overlap with training data.
     seen_by_fold = [fold.seen or {} for fold in folds]
@@ -200,7 +208,8 @@ def _write_pooled_result(config: Config, group: ProcessGroup, runs: list[Path]) 
     result = summarise(
         table, surface_scores.tolerance, config.expected, are_scribbles=are_scribbles
     )
-    summary = _summarise_folds(config, group, folds, result)
+    beside_parent = _pool_parent(runs, table)
+    summary = _summarise_folds(config, group, folds, result, beside_parent)
     score = "mean_scribble_dice" if are_scribbles else "mean_dice"
     rows = [
         (run.name, fold.examples, f"{fold.metrics.get(score, np.nan):.4f}")
@@ -208,7 +217,7 @@ def _write_pooled_result(config: Config, group: ProcessGroup, runs: list[Path]) 
     ]
     sections = {"Folds": report.format_table(("run", "cases", score), rows)}
     lines = [result.describe()]
-    if beside_parent := _pool_parent(runs, table):
+    if beside_parent:
         summary = summary.add({"parent": asdict(beside_parent)})
         sections |= beside_parent.build_sections()
         lines += beside_parent.describe()

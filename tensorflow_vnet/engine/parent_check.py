@@ -6,7 +6,6 @@ training cases after the last epoch. The held-out cases decide nothing, so their
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress
 
 import numpy as np
 
@@ -31,17 +30,17 @@ def _compare_on_training_cases(state: State, predictor: Predictor) -> dict[str, 
     """Score the network on the training cases that its parent was scored on, and compare them."""
     assert state.parent
     task = state.data.task
+    stored = state.parent.training
     train = state.data.train.cases
+    trial_cases = [case for case in train if parent_comparison.is_stored(stored, case)]
     names = task.labels.names[1:]
-    case_digests = [case.digest for case in train]
-    parent_dice = parent_comparison.look_up(state.parent.training, case_digests, len(names))
-    is_scored = np.asarray(np.isfinite(parent_dice).any(1))
-    if not is_scored.any():
+    case_digests = [case.digest for case in trial_cases]
+    parent_dice = parent_comparison.look_up(stored, case_digests, len(names))
+    if not np.isfinite(parent_dice).any():
         return {}
-    trial_cases = list(compress(train, is_scored))
     dice = Scorer(predictor, task.modalities, task, state.group).score(trial_cases)
     patients = _list_patients(state, trial_cases)
-    return parent_comparison.compare(parent_dice[is_scored], dice, patients, names)
+    return parent_comparison.compare(parent_dice, dice, patients, names)
 
 
 def undo_if_worse(state: State, predictor: Predictor, starting: Predictor) -> State:

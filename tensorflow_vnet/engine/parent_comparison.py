@@ -65,6 +65,11 @@ def look_up(stored: DiceByCase, case_digests: Sequence[str], label_count: int) -
     return np.array(rows, np.float64).reshape(len(rows), label_count)
 
 
+def is_stored(stored: DiceByCase, case: Case) -> bool:
+    """Return whether a case is among those that were scored, even if it has no label."""
+    return digests.hash_text(case.digest) in stored
+
+
 def _average_by_label(dice: Floats) -> Floats:
     """Return the mean of each column that has a score."""
     return np.asarray(np.nanmean(dice[:, np.isfinite(dice).any(0)], axis=0))
@@ -100,7 +105,10 @@ def compare(
     `names` has the name of each column. The keys are `MEAN` and "dice.NAME".
     """
     has_score = np.isfinite(parent_dice)
-    is_compared = np.outer(has_score.any(1), has_score.any(0))
+    is_label_known = has_score.any(0)
+    # The parent also has no Dice where it rightly finds nothing. False positives there must count.
+    has_no_hit = ~(trained_dice[:, is_label_known] > 0).any(1)
+    is_compared = np.outer(has_score.any(1) | has_no_hit, is_label_known)
     trained_dice = np.where(is_compared, trained_dice, np.nan)
     columns_by_score = {MEAN: slice(None)}
     for column, name in enumerate(names):
@@ -164,9 +172,12 @@ class ParentSummary:
                 f"{self.undone_for}. The last checkpoint, the export and the scores are those of "
                 "the starting weights. Train for longer, or with a lower --base-lr."
             )
-        elif loss := find_clear_loss(self.scores):
-            warnings.append(f"The parent is clearly better on the held-out cases, with {loss}.")
-        return warnings
+        return warnings + self.describe_held_out_loss()
+
+    def describe_held_out_loss(self) -> list[str]:
+        """Return a warning if the trained weights are clearly worse on the held-out cases."""
+        loss = None if self.undone_for else find_clear_loss(self.scores)
+        return [f"The parent is clearly better on the held-out cases, with {loss}."] if loss else []
 
     def build_sections(self) -> dict[str, str]:
         """Return the report's section on the parent, or none without scores."""

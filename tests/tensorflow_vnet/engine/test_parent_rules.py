@@ -157,3 +157,11 @@ def test_a_channel_keeps_its_normalisation_and_twins_follow_their_names():
     assert config.twins == (7, 4)
     unmirrored, _ = plan_warm_start([FINE], mirror=False)
     assert not unmirrored.mirror and not unmirrored.flipped_axes
+
+
+def test_false_positives_count_where_the_parent_rightly_finds_nothing():
+    parent = np.array([[0.9], [0.9], [np.nan], [np.nan], [np.nan]])
+    # The last case has the label, so the parent could not read it.
+    trained = np.array([[0.9], [0.9], [0.0], [np.nan], [0.9]])
+    mean = parent_comparison.compare(parent, trained, list("abcde"), ["lesion"])["mean_dice"]
+    assert (mean.parent, mean.trained) == pytest.approx((0.9, 0.6))
