@@ -18,6 +18,7 @@ from tensorflow_vnet.dataloading import (
     cases,
     discovery,
     hold_out,
+    image_tasks,
     layouts,
     relations,
     spellings,
@@ -85,7 +86,7 @@ def evaluate(request: Config, group: ProcessGroup) -> None:
     config, sources = resolve.resolve_evaluation(request, group)
     source = sources[0]
     task = layouts.read(config, source.labels, network_channels=source.input_channels)
-    task = weight_loader.match_task(source, task)
+    task = image_tasks.mark_void(weight_loader.match_task(source, task))
     spellings.require_settled(config, task.labels, task.cases, spellings.ASK_FOR_FILE)
     task = cases.add_digests(task)
     records = [_find_seen_record(member, task) for member in sources]

@@ -111,7 +111,7 @@ def describe_labels(task: Task) -> list[str]:
                 joined[label].add(name)
 
     lines = [f"Read as {label}: {', '.join(sorted(joined[label]))}" for label in sorted(joined)]
-    lines += image_tasks.describe_colours(labels)
+    lines += image_tasks.describe_masks(task)
     if unlabelled:
         lines.append(f"Structures with no label of their name: {', '.join(sorted(unlabelled))}")
     if undrawn and not task.rules.is_literal:

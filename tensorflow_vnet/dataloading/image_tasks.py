@@ -3,20 +3,26 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from common.errors import UsageError
+from tensorflow_vnet.dataloading import mask_conventions
 from tensorflow_vnet.dataloading.cases import NO_FOREGROUND, map_cases, sample_evenly
+from tensorflow_vnet.dataloading.mask_conventions import VOID
 from tensorflow_vnet.dataloading.task import Case, Task, create_numbered_labels
 from tensorflow_vnet.imaging.files import image_files, image_masks
+from tensorflow_vnet.imaging.files.image_files import WHITE
 from tensorflow_vnet.imaging.files.image_masks import BLACK_COLOUR, WHITE_COLOUR, Content
 from tensorflow_vnet.imaging.files.volumes import BadFileError
 from tensorflow_vnet.imaging.labels import Labels, fold_name
 
 _MAX_SAMPLED_CASES = 64
 _NAMES_OF_COLOUR = ("rgb", "colour", "color")  # for all three channels at once
-_VALIDATION_FOLDERS = ("val", "valid", "validation", "test")
+_TRAINING_FOLDERS = {"train", "training"}
+_VALIDATION_FOLDERS = {"val", "valid", "validation"}
+_TEST_FOLDERS = {"test", "testing"}
 
 
 def has_image_masks(cases: Sequence[Case]) -> bool:
@@ -59,6 +65,8 @@ def _find_shared_palette(contents: Sequence[Content]) -> dict[int, str] | None:
 
     Programs that shrink a PNG give each file a palette of its own, whose indices mean nothing.
     """
+    if all(content.indices is None for content in contents):
+        return None
     pairs = {(0, _find_background(contents))}
     for content in contents:
         if content.indices is not None:
@@ -77,7 +85,8 @@ def _assign_colours(contents: Sequence[Content], labels: Labels) -> dict[int, st
     background = _find_background(contents)
     colours = {colour for content in contents for colour in content.colours} - {background}
     ordered = sorted(colours, key=lambda colour: bytes.fromhex(colour[1:])[::-1])
-    values = labels.list_declared_values() if labels else range(len(ordered) + 1)
+    takes_any_value = not labels or labels.synonyms.label_for_the_rest
+    values = range(len(ordered) + 1) if takes_any_value else labels.list_declared_values()
     if len(values) != len(ordered) + 1:
         raise UsageError(
             f"the masks have {len(ordered)} colours beside the background ({', '.join(ordered)}), "
@@ -87,34 +96,83 @@ def _assign_colours(contents: Sequence[Content], labels: Labels) -> dict[int, st
     return dict(zip(values, [background, *ordered], strict=True))
 
 
+def _list_values_by_mask(contents: Sequence[Content]) -> list[set[int]]:
+    """Return each mask's values but 0: its indices into a shared palette, or its grey levels."""
+    if _find_shared_palette(contents):
+        return [set(content.indices or ()) - {0} for content in contents]
+    return [set(content.levels or ()) - {0} for content in contents]
+
+
+def _find_void(contents: Sequence[Content], labels: Labels) -> int | None:
+    """Return the value of the pixels that nobody has labelled, unless the labels give it a use."""
+    is_taken = VOID in labels.list_declared_values() or labels.synonyms.label_for_the_rest
+    if labels.ignore is not None or is_taken:
+        return labels.ignore
+    return VOID if mask_conventions.has_void(_list_values_by_mask(contents)) else None
+
+
+def mark_void(task: Task) -> Task:
+    """Return a task that has a network's labels with the void value of its masks, if any."""
+    if not has_image_masks(task.cases):
+        return task
+    void = _find_void(_inspect_masks(task.cases), task.labels)
+    return replace(task, labels=replace(task.labels, ignore=void))
+
+
+def _refuse_numbered_objects(contents: Sequence[Content], labels: Labels, origin: Path) -> None:
+    """Refuse instance masks, unless the user has said what their values stand for."""
+    is_settled = len(labels) > 2 or labels.synonyms.merges_values
+    if not is_settled and mask_conventions.are_objects_numbered(_list_values_by_mask(contents)):
+        raise UsageError(
+            f"the masks in {origin} seem to give each object a number, and this network finds "
+            "classes. To take all objects as one label, give a --names-file with the line object: "
+            '["*"]. If the values are classes, name them with --labels.'
+        )
+
+
+def _are_told_by_colour(contents: Sequence[Content], labels: Labels) -> bool:
+    """Return whether masks have colours, or a palette of greys that are not the labels' values."""
+    if any(content.levels is None for content in contents):
+        return True
+    has_grey_palette = any(content.indices not in (None, content.levels) for content in contents)
+    undeclared = _number_grey_levels(contents) - {*labels.list_declared_values()}
+    return has_grey_palette and len(labels) > 2 and bool(undeclared)
+
+
 def complete_labels(cases: Sequence[Case], labels: Labels) -> Labels:
-    """Return the labels with the colours that show them. If `labels` is empty, they are found."""
+    """Return the labels with their colours and void value. If `labels` is empty, they are found."""
     if labels.colours:
         return labels
     contents = _inspect_masks(cases)
     origin = next(case.mask.parent for case in cases if case.masks)
-    if any(content.levels is None for content in contents):
+    _refuse_numbered_objects(contents, labels, origin)
+    void = _find_void(contents, labels)
+    colours: dict[int, str] = {}
+    if _are_told_by_colour(contents, labels):
         colours = _find_shared_palette(contents) or _assign_colours(contents, labels)
-        labels = labels or create_numbered_labels(colours, origin)
-        return replace(labels, colours=tuple(sorted(colours.items())))
-
-    values = _number_grey_levels(contents)
+    values = set(colours) or _number_grey_levels(contents)
     if not labels:
         if not values:
             raise UsageError(NO_FOREGROUND)
-        return create_numbered_labels(values, origin)
-    declared = labels.list_declared_values()
-    if len(labels) == 2 and values == {image_files.WHITE} and image_files.WHITE not in declared:
-        return replace(labels, colours=((0, BLACK_COLOUR), (labels.values[1], WHITE_COLOUR)))
-    return labels
+        labels = create_numbered_labels(values - {void}, origin)
+    elif len(labels) == 2 and values == {WHITE} and WHITE not in labels.list_declared_values():
+        colours = {0: BLACK_COLOUR, labels.values[1]: WHITE_COLOUR}
+    return replace(labels, ignore=void, colours=tuple(sorted(colours.items())))
 
 
-def describe_colours(labels: Labels) -> list[str]:
-    """Return a line that says which colour is taken for which label, if masks have colours."""
+def describe_masks(task: Task) -> list[str]:
+    """Return lines on which colour is taken for which label, and on the void value."""
+    labels = task.labels
     colours = dict(labels.colours)
-    pairs = zip(labels.values, labels.names, strict=True)
-    entries = [f"{colours[value]}={name}" for value, name in pairs if value in colours]
-    return [f"The masks' colours are taken as --labels '{','.join(entries)}'"] if entries else []
+    names = dict(zip(labels.values, labels.names, strict=True)) | labels.synonyms.label_by_value
+    entries = [f"{colours[value]}={name}" for value, name in names.items() if value in colours]
+    lines = [f"The masks' colours are taken as --labels '{','.join(entries)}'"] if entries else []
+    if labels.ignore == VOID and has_image_masks(task.cases):
+        lines.append(
+            f"Pixels of the value {VOID} are void, so they neither train nor score. If they are a "
+            f"label, name it in --labels, as {VOID}=NAME."
+        )
+    return lines
 
 
 def _number_channels(count: int) -> list[str]:
@@ -141,15 +199,39 @@ def expand_colour_name(task: Task) -> Task:
     return task
 
 
+def _select_by_folder(cases: Sequence[Case], folders: set[str]) -> list[Case]:
+    """Return the cases that lie in a top folder of one of these names."""
+    return [case for case in cases if case.name.partition("/")[0].lower() in folders]
+
+
 def follow_split_folders(task: Task) -> Task:
-    """Return a task of images in the folders train/ and val/ with that split as its own."""
-    tops = [case.name.partition("/")[0].lower() for case in task.cases]
-    is_split = any(set(tops) == {"train", name} for name in _VALIDATION_FOLDERS)
+    """Return a task of images in the folders train/ and val/ with that split as its own.
+
+    The images in test/ are left out, or stand in for val/ if there is none.
+    """
+    train = _select_by_folder(task.cases, _TRAINING_FOLDERS)
+    val = _select_by_folder(task.cases, _VALIDATION_FOLDERS)
+    test = _select_by_folder(task.cases, _TEST_FOLDERS)
+    is_split = train and (val or test) and len(train + val + test) == len(task.cases)
     if not (is_split and image_files.is_image(task.cases[0].image)):
         return task
-    train = [case for case, top in zip(task.cases, tops, strict=True) if top == "train"]
-    val = [case for case, top in zip(task.cases, tops, strict=True) if top != "train"]
-    return replace(task, cases=train + val, validation=val)
+    if val and test:
+        note = f"The {len(test)} test images are left out. To score them, give eval their folders."
+        task = replace(task, notes=[*task.notes, note])
+    return replace(task, cases=train + (val or test), validation=val or test)
+
+
+def follow_network_colours(task: Task, network_channels: Sequence[str]) -> Task:
+    """Return a task of images in grey or in colour, as a trained network takes them.
+
+    A task that names its channels keeps them, and so does one of TIFF stacks, which may have more.
+    """
+    if task.modalities or not image_files.are_photo_channels(network_channels):
+        return task
+    first = task.cases[0].image
+    if not image_files.is_image(first) or image_files.has_more_than_a_photo(first):
+        return task
+    return replace(task, modalities=list(network_channels))
 
 
 def complete_channels(task: Task) -> Task:

@@ -24,7 +24,7 @@ from tensorflow_vnet.dataloading import (
 from tensorflow_vnet.dataloading.pairing import MaskFinder as MaskFinder
 from tensorflow_vnet.dataloading.pairing import index_by_stem as index_by_stem
 from tensorflow_vnet.dataloading.task import Case, Task, parse_labels
-from tensorflow_vnet.imaging.files import dicom, volumes
+from tensorflow_vnet.imaging.files import dicom, image_files, volumes
 from tensorflow_vnet.imaging.files.reading import Rules
 from tensorflow_vnet.imaging.labels import NO_LABELS, Labels
 from tensorflow_vnet.imaging.sequences import Channel
@@ -50,6 +50,7 @@ def read(
         raise UsageError(f"give --data DIR, a folder with a {INDEX}; or --images and --masks.")
     rules = Rules.from_config(config)
     task = image_tasks.expand_colour_name(task)
+    task = image_tasks.follow_network_colours(task, [channel.name for channel in network_channels])
     labels = task.labels
     is_from_dataset_json = labels not in (NO_LABELS, wanted, parse_labels(config.labels))
     if wanted.synonyms and is_from_dataset_json:
@@ -158,6 +159,12 @@ def _pair_by_name(config: Config, images: Path, masks: Path) -> Task:
     else:
         cases, notes = pairing.pair_folders(
             images, masks, len(modalities), missing_masks=config.missing_masks
+        )
+    is_own_mask = cases[0].image == cases[0].mask and image_files.is_image(cases[0].image)
+    if is_own_mask and not config.predictions:
+        raise UsageError(
+            f"nothing tells the masks in {images} from the images. Put them into two folders, or "
+            "end the masks' names in _mask."
         )
     # This counts nnU-Net's numbered files. Channels that --modality does not name are taken for
     # MRI.

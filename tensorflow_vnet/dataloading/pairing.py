@@ -21,6 +21,7 @@ ONLY_FOR_TWO_FOLDERS = "--missing-masks is for a folder of scans with a folder o
 _MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt)$", re.I)
 _PREDICTION_ENDING = re.compile(r"[_.-](pred|prediction|seg|segmentation|masks?|labels?)$", re.I)
 _SCAN_ENDING = re.compile(r"(_0000|[_.-](image|img))$", re.I)
+_PHOTO_SUFFIXES = (".jpg", ".jpeg")
 _MAX_CHANNELS = 10  # that are looked for, if their number is not known
 _WORD_BORDER = re.compile(r"(?<=[ _.-])|(?=[ _.-])|(?<=\D)(?=\d)|(?<=\d)(?=\D)")
 
@@ -185,6 +186,44 @@ def _list_background_cases(
     return [case for case in cases if not (are_numbered and case.image in later_channels)]
 
 
+def _index_photos_beside_masks(folder: Path) -> tuple[dict[str, Path], dict[str, Path]] | None:
+    """Return a folder's JPEG files and its PNG files by their stems, if they share any.
+
+    Such a folder holds photos with their masks, since a JPEG makes a poor mask.
+    """
+    photos = {}
+    masks = {}
+    for name in volumes.list_files(folder, Counter(), skips=_is_skipped):
+        stem = volumes.strip_extension(name)
+        if name.lower().endswith(_PHOTO_SUFFIXES) and stem not in photos:
+            photos[stem] = folder / name
+        elif name.lower().endswith(".png") and stem not in masks:
+            masks[stem] = folder / name
+        else:
+            return None
+    return (photos, masks) if masks.keys() & photos.keys() else None
+
+
+def _index_scans_and_masks(
+    image_folder: Path, mask_folder: Path, other_files: Counter[str]
+) -> tuple[dict[str, Path], dict[str, Path]]:
+    """Return the scans and the masks by their stems, and count the `other_files`."""
+    is_one_folder = image_folder == mask_folder and image_folder.is_dir()
+    if is_one_folder and (photos_and_masks := _index_photos_beside_masks(image_folder)):
+        return photos_and_masks
+    images = index_by_stem(image_folder, other_files)
+    if _are_images(images) and (series := _find_series_folders(image_folder)):
+        images = series
+        other_files.clear()  # the slices were counted as files of unknown types
+    masks = index_by_stem(mask_folder, other_files)
+    named_as_masks = {stem: file for stem, file in masks.items() if _MASK_ENDING.search(stem)}
+    # In a folder with both, an ending such as _seg tells the masks from the scans.
+    if is_one_folder and 0 < len(named_as_masks) < len(masks):
+        masks = named_as_masks
+        images = {stem: file for stem, file in images.items() if stem not in masks}
+    return images, masks
+
+
 def pair_folders(
     image_folder: Path, mask_folder: Path, channels: int, *, missing_masks: str = "skip"
 ) -> tuple[list[Case], list[str]]:
@@ -194,17 +233,7 @@ def pair_folders(
     "background", the scans without a mask are cases too.
     """
     other_files: Counter[str] = Counter()
-    images = index_by_stem(image_folder, other_files)
-    if _are_images(images) and (series := _find_series_folders(image_folder)):
-        images = series
-        other_files.clear()  # the slices were counted as files of unknown types
-    masks = index_by_stem(mask_folder, other_files)
-    named_as_masks = {stem: file for stem, file in masks.items() if _MASK_ENDING.search(stem)}
-    # In a folder with both, an ending such as _seg tells the masks from the scans.
-    if image_folder == mask_folder and 0 < len(named_as_masks) < len(masks):
-        masks = named_as_masks
-        images = {stem: file for stem, file in images.items() if stem not in masks}
-
+    images, masks = _index_scans_and_masks(image_folder, mask_folder, other_files)
     finder = MaskFinder(mask_folder, masks)
     cases = []
     for name, image in images.items():

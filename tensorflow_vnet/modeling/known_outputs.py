@@ -17,14 +17,19 @@ _NEW_LABEL_LOGIT = -3.0  # against the background's, so that a new label starts 
 def match_labels(parent: Labels, labels: Labels) -> dict[int, int]:
     """Return the parent's index of each foreground label that it knows, by the label's index.
 
-    Labels are matched by name or synonym, or by value if either side has only numbers for names.
+    Labels are matched by name or synonym. If either side has only numbers for names, they are
+    matched by their colours in the masks, or else by value.
     """
+    are_unnamed = parent.are_unnamed or labels.are_unnamed
+    have_colours = parent.colours and labels.colours
 
     def fold(name: str) -> str:
         return labels.synonyms.fold(parent.synonyms.find_label(name) or name)
 
     def list_keys(side: Labels) -> list[object]:
-        if parent.are_unnamed or labels.are_unnamed:
+        if are_unnamed and have_colours:  # their values depend on which colours a task has
+            return [dict(side.colours).get(value, value) for value in side.values]
+        if are_unnamed:
             return list(side.members or [(value,) for value in side.values])
         return [fold(name) for name in side.names]
 

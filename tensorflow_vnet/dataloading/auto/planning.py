@@ -45,6 +45,7 @@ _MIN_BATCH_SIZE = 2
 _FLAT_RATE_FACTOR = 2  # for the usual number of steps, or more
 _MAX_FLAT_RATE_FACTOR = 4
 _SCRIBBLE_SMOOTHNESS = 2.0  # the weight of the loss that lets scribbles spread to the borders
+_MIN_SCRIBBLE_UNLABELLED_SHARE = 0.25  # of the voxels
 _MAX_SCRIBBLE_BORDER_SHARE = 0.2  # of the foreground's surface that borders on labelled voxels
 
 # A label may be one piece if enough cases have it, and nearly all have no second part to speak of.
@@ -56,8 +57,11 @@ _MAX_SECOND_PART = 0.005  # of the largest part's size
 def are_scribbles(measures: Sequence[Measures]) -> bool:
     """Return whether the masks are scribbles: strokes that leave the labels' borders undrawn.
 
-    That must hold along every axis, since a fully drawn slice shows the borders along two.
+    That must hold along every axis, since a fully drawn slice shows the borders along two. Masks
+    that leave out only a rim around each structure are no scribbles.
     """
+    if np.mean([case.unlabelled for case in measures]) < _MIN_SCRIBBLE_UNLABELLED_SHARE:
+        return False
     # For each axis, the voxel faces on the foreground's border: those with labelled voxels on both
     # sides, and all of them.
     drawn_faces, all_faces = np.sum([case.borders for case in measures], axis=0).T

@@ -48,7 +48,7 @@ BOX_SIDES = slice(5, 8)  # mm
 SECOND_PART = 8  # the size of its second largest connected part over that of the largest
 _FIGURE_COUNT = 9
 
-_CACHE_VERSION = 7  # of what is stored in the cache, and of how it is computed
+_CACHE_VERSION = 8  # of what is stored in the cache, and of how it is computed
 _SAMPLES = 2000  # of a case's foreground intensities
 _MAX_SPECK_VOXELS = 3  # that an annotator's slip may leave apart from a structure
 _VOXELS_AT_ONCE = 170_000_000  # over all threads; each voxel takes about 20 bytes meanwhile
@@ -69,6 +69,7 @@ class Measures(NamedTuple):
     presence: list[int]  # by label: INSIDE if the mask has it, else OUTSIDE, or UNKNOWN if undrawn
     has_spacing: bool = True  # otherwise, lengths are in pixels
     is_movie: bool = False  # its slices are points in time
+    unlabelled: float = 0.0  # the share of the voxels at which every label is unknown
 
     @property
     def profile(self) -> Profile:
@@ -194,6 +195,8 @@ def measure(task: Task, case: Case) -> Measures:
         quartiles.append(_measure_quartiles(scan.voxels[box][inside]))
 
     foreground_box = find_enclosing_box(boxes)
+    is_code_unlabelled = (mask.table == UNKNOWN).all(1)
+    unlabelled_count = mask.count_voxels_by_code()[is_code_unlabelled].sum()
     profile = profiles.measure_scan(scan)
     return Measures(
         shape=list(scan.shape),
@@ -209,6 +212,7 @@ def measure(task: Task, case: Case) -> Measures:
         presence=mask.find_presence(),
         has_spacing=scan.has_spacing,
         is_movie=bool(scan.image_info and scan.image_info.is_movie),
+        unlabelled=float(unlabelled_count / mask.codes.size),
     )
 
 

@@ -27,7 +27,7 @@ WHITE = 255
 _LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)  # of red, green and blue, by ITU-R 601
 _GREY_MODES = ("1", "L", "LA")
 _LOSSY_FORMATS = ("JPEG", "MPO")
-_MIN_VISIBLE_ALPHA = 1
+_BYTE_WEIGHTS = np.array([1 << 16, 1 << 8, 1], np.int32)
 _SOFTWARE = "Software"  # the PNG text that names the writer
 
 
@@ -59,6 +59,16 @@ def are_colours(channel_names: Sequence[str]) -> bool:
     """Return whether channels are red, green and blue, by their names or those of nnU-Net."""
     names = tuple(name.strip().lower() for name in channel_names)
     return names in (COLOUR_CHANNELS, ("r", "g", "b"), ("rgb_to_0_1",) * len(COLOUR_CHANNELS))
+
+
+def are_photo_channels(channel_names: Sequence[str]) -> bool:
+    """Return whether channels are an image's: red, green and blue, or grey."""
+    return are_colours(channel_names) or list(channel_names) == [GREY_CHANNEL]
+
+
+def pack_colours(colours: NDArray[np.uint8]) -> NDArray[np.int32]:
+    """Return red, green and blue, which are the last axis, as one number each: 0xRRGGBB."""
+    return np.asarray(colours @ _BYTE_WEIGHTS, np.int32)
 
 
 def to_grey(colours: NDArray[Any]) -> NDArray[np.float32]:
@@ -115,6 +125,14 @@ def count_pages(path: Path) -> int:
         return 1  # reading it reports the cause
 
 
+def has_more_than_a_photo(path: Path) -> bool:
+    """Return whether a file is a TIFF with several slices or channels, and can be read as such."""
+    try:
+        return tiff_stacks.is_stack(path)
+    except (OSError, ValueError):
+        return False  # reading it reports the cause
+
+
 def _read_stack(path: Path) -> tuple[NDArray[Any], ImageInfo]:
     stack = tiff_stacks.read(path)
     return stack.voxels, ImageInfo(stack.is_colour, stack.spacing, stack.is_movie, stack.frames)
@@ -134,19 +152,34 @@ def read(path: Path) -> tuple[NDArray[Any], ImageInfo]:
     return voxels, ImageInfo(is_colour, is_movie=len(pages) > 1, orientation=orientation)
 
 
+def _find_painted(rgba: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Return the pixels over half as opaque as their colour gets, so that soft rims are cut."""
+    alpha = rgba[..., 3]
+    colours, entries = np.unique(pack_colours(rgba[..., :3]), return_inverse=True)
+    entries = entries.reshape(alpha.shape)
+    peaks = np.zeros(len(colours), np.uint8)
+    np.maximum.at(peaks, entries, alpha)
+    return np.asarray(alpha > peaks[entries] // 2)
+
+
 def _show_mask_page(page: Image.Image) -> NDArray[Any]:
     """Return a mask's colours, with black where it is transparent.
 
-    A mask that is drawn in black on a transparent page is shown by its opacity.
+    What is drawn in black alone on a transparent page is shown in white.
     """
     if page.mode == "L":
         return np.asarray(page)
     rgba = np.asarray(page.convert("RGBA"))
-    alpha = rgba[..., 3:]
+    colours = rgba[..., :3]
+    alpha = rgba[..., 3]
     if alpha.min() == alpha.max():
-        return rgba[..., :3]
-    colours = np.where(alpha >= _MIN_VISIBLE_ALPHA, rgba[..., :3], 0)
-    return colours if colours.any() else alpha.repeat(3, axis=2)
+        # Some programs leave the alpha at 0 under a drawing, so only a plain page is empty.
+        is_empty = not alpha.any() and (colours == colours[0, 0]).all()
+        return np.zeros_like(colours) if is_empty else colours
+    is_painted = _find_painted(rgba)
+    shown = np.zeros_like(colours)
+    shown[is_painted] = colours[is_painted] if colours[is_painted].any() else WHITE
+    return shown
 
 
 def read_mask(path: Path) -> MaskPixels:

@@ -22,8 +22,7 @@ from tensorflow_vnet.imaging.labels import Labels
 BLACK_COLOUR = "#000000"
 WHITE_COLOUR = "#ffffff"
 FOREGROUND_LEVELS = (1, WHITE, 65535)  # that show the only structure of a mask
-_BYTE_WEIGHTS = np.array([1 << 16, 1 << 8, 1])  # pack red, green and blue into one number
-_GREY_TO_COLOUR = int(_BYTE_WEIGHTS.sum())
+_GREY_TO_COLOUR = 0x010101
 _MAX_LOSSY_TINT = 24  # between the channels of a grey pixel, after compression
 _MIN_BLURRED_WHITE = 160  # the brightest pixel of a blurred mask
 _MIN_BLURRED_LEVELS = 3  # between black and white
@@ -107,10 +106,11 @@ def _pack_colours(path: Path, mask: MaskPixels) -> NDArray[Any]:
     """Return each pixel's colour as one number, and refuse colours that have been blurred."""
     if mask.shown.dtype != np.uint8:
         raise BadFileError(path, f"its colours have more than 8 bits. {_SAVE_AS_PNG}")
-    packed = (mask.shown @ _BYTE_WEIGHTS).astype(np.int32)
+    packed = image_files.pack_colours(mask.shown)
     least, greatest = _measure_local_range(packed, 3)
     thin_count = len(np.unique(packed)) - len(np.unique(packed[least == greatest]))
-    if mask.is_lossy or (mask.indices is None and thin_count > _MAX_THIN_LABELS):
+    has_shades = thin_count > _MAX_THIN_LABELS or _is_blurred(mask.shown.max(axis=3))
+    if mask.is_lossy or (mask.indices is None and has_shades):
         cause = "its colours are blurred at their borders, as by JPEG or by resizing"
         raise BadFileError(path, f"{cause}. {_SAVE_AS_PNG}")
     return packed
@@ -172,9 +172,12 @@ def _choose_values(path: Path, content: Content, labels: Labels) -> list[int]:
         foreground = set(content.levels) - {0}
         if foreground <= set(declared):
             return content.levels
-        if len(labels) == 2 and len(foreground) == 1 and foreground <= set(FOREGROUND_LEVELS):
+        is_binary = len(foreground) == 1 and foreground <= set(FOREGROUND_LEVELS)
+        if is_binary and len(labels) == 2 and not labels.synonyms.merges_values:
             return [labels.values[1] if level else 0 for level in content.levels]
-    values = content.indices or content.levels
+    # Where colours stand for the labels, an index of another colour is not one of them.
+    goes_by_colour = not value_by_colour.keys() <= {BLACK_COLOUR, WHITE_COLOUR}
+    values = content.levels if goes_by_colour else content.indices or content.levels
     if values is None:
         unknown = [colour for colour in content.colours if colour not in value_by_colour]
         listed = ", ".join(unknown[:_MAX_NAMED_COLOURS])

@@ -124,7 +124,7 @@ def _add_files(
     scan_files = _drop_masks(files, named)
     findings.unused += sorted(set(files).difference(scan_files))
     names = [channel.name for channel in channels]
-    takes_photos = image_files.are_colours(names) or names == [image_files.GREY_CHANNEL]
+    takes_photos = image_files.are_photo_channels(names)
     for in_folder in case_files.group_by_folder(scan_files).values():
         if takes_photos:  # their names do not tell of channels
             findings.scans |= {file: Source(file) for file in in_folder}

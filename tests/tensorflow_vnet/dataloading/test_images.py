@@ -1,19 +1,32 @@
 """Images and TIFF stacks as scans, and their masks in every form."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import tifffile
 from PIL import Image, ImageFilter, ImageOps
+from scipy import ndimage
 
 from common.data.seen import Seen
 from common.errors import UsageError
 from tensorflow_vnet import arguments
-from tensorflow_vnet.dataloading import cases, discovery, hold_out, layouts, uncorrected
+from tensorflow_vnet.dataloading import (
+    cases,
+    discovery,
+    hold_out,
+    image_tasks,
+    layouts,
+    mask_conventions,
+    uncorrected,
+)
+from tensorflow_vnet.dataloading.auto import planning, survey
 from tensorflow_vnet.imaging.files import reading, search, volumes
 from tensorflow_vnet.imaging.files.reading import Source
+from tensorflow_vnet.imaging.label_map import UNKNOWN
 from tensorflow_vnet.imaging.sequences import Channel
+from tensorflow_vnet.modeling.known_outputs import match_labels
 
 RED = (200, 0, 0)
 BLUE = (0, 0, 200)
@@ -133,7 +146,8 @@ def test_many_small_values_beside_255_are_no_blur(tmp_path):
     stripes = np.repeat([*range(20), 255], 3)[:56].astype(np.uint8)
     stripes[-2:] = 255
     write_pairs(tmp_path, lambda labels: np.broadcast_to(stripes, labels.shape).copy())
-    assert open_task(tmp_path).labels.values == tuple(np.unique(stripes))
+    labels = open_task(tmp_path).labels
+    assert (*labels.values, labels.ignore) == tuple(np.unique(stripes))
 
 
 @pytest.mark.parametrize("form", ["values", "greys", "colours"])
@@ -295,3 +309,146 @@ def test_folders_of_classes_are_no_patients_and_train_and_val_are_a_split(tmp_pa
     split = divide(tmp_path)
     assert [case.name for case in split.val] == ["val/crack/a"]
     assert "Groups: none" in " ".join(divide(tmp_path, "--fold", "1").notes)
+
+
+def test_a_test_folder_beside_train_and_val_neither_trains_nor_scores(tmp_path):
+    for seed, name in enumerate(["train/a", "train/b", "valid/c", "test/d"]):
+        save(tmp_path / f"images/{name}.png", draw_photo(seed))
+        save(tmp_path / f"masks/{name}.png", draw_labels())
+    split = divide(tmp_path)
+    assert [case.name for case in split.train] == ["train/a", "train/b"]
+    assert [case.name for case in split.val] == ["valid/c"]
+
+
+def add_void(labels):
+    with_void = labels.copy()
+    with_void[0] = 255
+    return with_void
+
+
+VOID_FORMS = {
+    "values": add_void,
+    "palette": lambda x: with_palette(add_void(x), [*COLOURS, *[(224, 224, 192)] * 253]),
+}
+
+
+@pytest.mark.parametrize("flags", [(), ("--labels", "cat,dog")])
+@pytest.mark.parametrize("form", VOID_FORMS)
+def test_255_beside_class_numbers_is_void(tmp_path, form, flags):
+    write_pairs(tmp_path, VOID_FORMS[form])
+    task = open_task(tmp_path, *flags)
+    assert task.labels.values == (0, 1, 2)
+    as_stored_with_weights = replace(task, labels=replace(task.labels, ignore=None))
+    for each in (task, image_tasks.mark_void(as_stored_with_weights)):
+        _, mask = cases.read_case(each, each.cases[0])
+        assert np.count_nonzero(mask.table[mask.codes, 1] == UNKNOWN) == 56
+    assert open_task(tmp_path, "--labels", "cat,dog,255=rim").labels.ignore is None
+
+
+def test_masks_of_1_beside_masks_of_255_have_no_void(tmp_path):
+    write_pairs(tmp_path, to_white)
+    save(tmp_path / "masks/photo0.png", np.minimum(draw_labels(), 1))
+    save(tmp_path / "masks/photo2.png", np.full((40, 56), 255, np.uint8))
+    task = open_task(tmp_path)
+    assert np.array_equal(read_indices(task), draw_labels() > 0)
+    assert read_indices(task, 2).all()
+
+
+def test_numbered_objects_are_refused_until_they_are_given_one_label(tmp_path):
+    write_pairs(tmp_path, to_white)
+    for seed in range(3):
+        objects = np.zeros((40, 56), np.uint16)
+        objects[10:20, : 4 * (7 + seed)] = np.arange(1, 8 + seed).repeat(4)
+        save(tmp_path / f"masks/photo{seed}.png", objects)
+    for flags in ((), ("--labels", "nucleus")):
+        with pytest.raises(UsageError, match="give each object a number"):
+            open_task(tmp_path, *flags)
+    (tmp_path / "names.yaml").write_text('object: ["*"]')
+    task = open_task(tmp_path, "--names-file", str(tmp_path / "names.yaml"))
+    assert np.array_equal(read_indices(task, 2), objects > 0)
+
+
+def test_classes_that_some_masks_lack_are_no_numbered_objects():
+    values_by_mask = [{*range(1, 8)}, {1, 2}, {1}, {2, 5}, {1, 7}]
+    assert not mask_conventions.are_objects_numbered(values_by_mask)
+
+
+def test_a_value_that_a_file_of_names_leaves_out_is_not_the_only_label(tmp_path):
+    write_pairs(tmp_path, LABEL_FORMS["values"])
+    save(tmp_path / "masks/photo0.png", draw_labels() % 2)
+    (tmp_path / "names.yaml").write_text('tumour: [2]\nbackground: ["*"]')
+    task = open_task(tmp_path, "--names-file", str(tmp_path / "names.yaml"))
+    assert not read_indices(task).any()
+    assert np.array_equal(read_indices(task, 1), draw_labels(1) == 2)
+
+
+def test_an_index_of_an_unnamed_colour_is_no_label(tmp_path):
+    write_pairs(tmp_path, lambda labels: with_palette(labels % 2, [(0, 0, 0), BLUE]))
+    with pytest.raises(UsageError, match="#0000c8, which stand for no label"):
+        read_indices(open_task(tmp_path, "--labels", "#c80000=roof"))
+
+
+def test_a_grey_means_one_label_in_masks_with_palettes_of_their_own(tmp_path):
+    write_pairs(tmp_path, lambda labels: with_palette(labels, [[0] * 3, [128] * 3, [255] * 3]))
+    save(tmp_path / "masks/photo1.png", with_palette(draw_labels(1) // 2, [[0] * 3, [255] * 3]))
+    task = open_task(tmp_path, "--labels", "disc,cup")
+    assert np.array_equal(read_indices(task, 1), draw_labels(1) // 2 * 2)
+
+
+@pytest.mark.parametrize("colour", [(255, 255, 255), RED])
+def test_a_soft_brush_on_a_transparent_page_does_not_widen_a_mask(tmp_path, colour):
+    page = np.broadcast_to(np.array(colour, np.uint8), (40, 56, 3))
+    write_pairs(tmp_path, lambda labels: np.dstack([page, blur(labels)]))
+    save(tmp_path / "masks/photo1.png", np.dstack([page, 0 * draw_labels()]))
+    task = open_task(tmp_path)
+    assert np.count_nonzero(read_indices(task) != (draw_labels() > 0)) <= 8
+    assert not read_indices(task, 1).any()
+
+
+def test_a_few_shades_at_a_colours_border_are_no_labels(tmp_path):
+    red = np.zeros((40, 56, 3), np.uint8)
+    red[:, 10:, 0] = [64, 128, 191, *[255] * 43]
+    write_pairs(tmp_path, lambda labels: red)
+    with pytest.raises(UsageError, match="blurred at their borders"):
+        open_task(tmp_path)
+
+
+def test_black_on_white_is_named_by_its_colours(tmp_path):
+    write_pairs(tmp_path, lambda labels: 255 - to_white(labels))
+    task = open_task(tmp_path, "--labels", "#ffffff=background,#000000=crack")
+    assert np.array_equal(read_indices(task), draw_labels() > 0)
+
+
+def test_one_folder_holds_jpeg_photos_with_png_masks(tmp_path):
+    one_folder = ("--masks", str(tmp_path / "images"))
+    for name in "ab":
+        save(tmp_path / f"images/{name}.JPG", draw_photo())
+    with pytest.raises(UsageError, match="nothing tells the masks"):
+        open_task(tmp_path, *one_folder)
+    save(tmp_path / "images/a.png", draw_labels())
+    (case,) = open_task(tmp_path, *one_folder).cases
+    assert (case.image.name, case.mask.name) == ("a.JPG", "a.png")
+
+
+def test_a_warm_start_reads_images_as_its_parent_does(tmp_path):
+    write_pairs(tmp_path, to_white)
+    for flags, expected in (((), ["grey"]), (("--modality", "RGB"), ["red", "green", "blue"])):
+        task = layouts.read(configure(tmp_path, *flags), network_channels=[Channel("grey")])
+        assert discovery.complete_task(task).modalities == expected
+
+
+def test_unnamed_labels_keep_their_outputs_by_colour(tmp_path):
+    write_pairs(tmp_path / "both", LABEL_FORMS["colours"])
+    write_pairs(tmp_path / "blue", lambda labels: COLOURS[labels // 2 * 2])
+    parent, child = (open_task(tmp_path / name).labels for name in ("both", "blue"))
+    assert match_labels(parent, child) == {1: 2}
+
+
+def test_masks_with_a_void_rim_are_no_scribbles(tmp_path):
+    def add_rim(labels):
+        return np.where(ndimage.binary_dilation(labels) & (labels == 0), np.uint8(255), labels)
+
+    write_pairs(tmp_path, add_rim)
+    task = open_task(tmp_path)
+    assert task.labels.ignore == 255
+    assert not planning.are_scribbles([survey.measure(task, task.cases[0])])
