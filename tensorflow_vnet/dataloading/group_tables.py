@@ -53,6 +53,21 @@ def _choose_title(path: Path, titles: Sequence[str], wanted: str | None) -> str:
     return candidates[0]
 
 
+def _find_title_row(columns: Sequence[Column], first_case_row: int, wanted: str | None) -> int:
+    """Return the row of the titles, or -1 if the table starts with a case.
+
+    It is the row above the first case, unless an earlier one has the `wanted` title or a usual
+    one. A table may begin with files that are no cases, such as images without masks.
+    """
+    for row in reversed(range(first_case_row)):
+        cells = [fold_name(column[row]) for column in columns]
+        is_usual = any(pattern.fullmatch(cell) for pattern in _GROUP_TITLES for cell in cells)
+        has_title = fold_name(wanted) in cells if wanted else is_usual
+        if has_title:
+            return row
+    return first_case_row - 1
+
+
 def read_groups(path: Path, title: str | None, names: Sequence[str]) -> list[str]:
     """Return the group of each named case, or "" for a case that the table lacks.
 
@@ -69,9 +84,10 @@ def read_groups(path: Path, title: str | None, names: Sequence[str]) -> list[str
     name_column = max(columns, key=count_named_cases, default=())
     case_of_row = [index.find(cell) for cell in name_column]
     first_row = next((row for row, case in enumerate(case_of_row) if case is not None), 0)
-    # Titles are in the row above the first case. Without such a row, columns go by their numbers.
+    title_row = _find_title_row(columns, first_row, title)
+    # Without titles, columns go by their numbers.
     other_columns = {
-        fold_name(column[first_row - 1]) if first_row else str(number): column
+        fold_name(column[title_row]) if first_row else str(number): column
         for number, column in enumerate(columns)
         if column is not name_column
     }
