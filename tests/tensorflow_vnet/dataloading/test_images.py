@@ -12,10 +12,10 @@ from scipy import ndimage
 from common.data.seen import Seen
 from common.errors import UsageError
 from tensorflow_vnet import arguments
-<<<<<<< HEAD
 from tensorflow_vnet.dataloading import (
     cases,
     discovery,
+    groups,
     hold_out,
     image_tasks,
     layouts,
@@ -23,9 +23,6 @@ from tensorflow_vnet.dataloading import (
     uncorrected,
 )
 from tensorflow_vnet.dataloading.auto import planning, survey
-=======
-from tensorflow_vnet.dataloading import cases, discovery, groups, hold_out, layouts, uncorrected
->>>>>>> 5bfe109 (Find a table's titles above files that are no cases)
 from tensorflow_vnet.imaging.files import reading, search, volumes
 from tensorflow_vnet.imaging.files.reading import Source
 from tensorflow_vnet.imaging.label_map import UNKNOWN
@@ -315,7 +312,6 @@ def test_folders_of_classes_are_no_patients_and_train_and_val_are_a_split(tmp_pa
     assert "Groups: none" in " ".join(divide(tmp_path, "--fold", "1").notes)
 
 
-<<<<<<< HEAD
 def test_a_test_folder_beside_train_and_val_neither_trains_nor_scores(tmp_path):
     for seed, name in enumerate(["train/a", "train/b", "valid/c", "test/d"]):
         save(tmp_path / f"images/{name}.png", draw_photo(seed))
@@ -457,7 +453,8 @@ def test_masks_with_a_void_rim_are_no_scribbles(tmp_path):
     task = open_task(tmp_path)
     assert task.labels.ignore == 255
     assert not planning.are_scribbles([survey.measure(task, task.cases[0])])
-=======
+
+
 @pytest.mark.parametrize(("title", "rule"), [("tile", ":tile"), ("patient", "")])
 def test_a_table_of_groups_may_begin_with_images_that_are_left_out(tmp_path, title, rule):
     rows = [
@@ -469,4 +466,3 @@ def test_a_table_of_groups_may_begin_with_images_that_are_left_out(tmp_path, tit
     (tmp_path / "groups.csv").write_text("\n".join(rows))
     by_table = groups.find_groups(["crack/a", "crack/b"], ["", ""], f"{tmp_path}/groups.csv{rule}")
     assert by_table.keys == ["8", "9"]
->>>>>>> 5bfe109 (Find a table's titles above files that are no cases)
