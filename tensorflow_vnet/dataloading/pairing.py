@@ -5,7 +5,7 @@ A file's *stem* is its path below its folder, without the extension.
 
 import posixpath
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -21,6 +21,7 @@ ONLY_FOR_TWO_FOLDERS = "--missing-masks is for a folder of scans with a folder o
 _MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt)$", re.I)
 _PREDICTION_ENDING = re.compile(r"[_.-](pred|prediction|seg|segmentation|masks?|labels?)$", re.I)
 _SCAN_ENDING = re.compile(r"(_0000|[_.-](image|img))$", re.I)
+_PART_ENDING = re.compile(r"(?<=mask)_\d+$", re.I)
 _PHOTO_SUFFIXES = (".jpg", ".jpeg")
 _MAX_CHANNELS = 10  # that are looked for, if their number is not known
 _WORD_BORDER = re.compile(r"(?<=[ _.-])|(?=[ _.-])|(?<=\D)(?=\d)|(?<=\d)(?=\D)")
@@ -224,6 +225,16 @@ def _index_scans_and_masks(
     return images, masks
 
 
+def _add_mask_parts(cases: list[Case], files: Mapping[str, Path]) -> list[Case]:
+    """Give each case the images that continue its mask, as NAME_mask_1 does NAME_mask."""
+    parts_by_mask: dict[Path, list[Path]] = defaultdict(list)
+    for stem, file in files.items():
+        first = files.get(_PART_ENDING.sub("", stem))
+        if first and first != file and image_files.is_image(file):
+            parts_by_mask[first].append(file)
+    return [case._replace(more_masks=tuple(parts_by_mask[case.mask])) for case in cases]
+
+
 def pair_folders(
     image_folder: Path, mask_folder: Path, channels: int, *, missing_masks: str = "skip"
 ) -> tuple[list[Case], list[str]]:
@@ -248,9 +259,12 @@ def pair_folders(
     if count > 1:  # it could be trained on and scored
         raise UsageError(f"{most_used} is the mask of {count} scans in {image_folder}. Keep one.")
 
+    cases = _add_mask_parts(cases, images | masks)
+    if joined := [part for case in cases for part in case.more_masks]:
+        notes.append(f"{len(joined)} files such as {joined[0].name} are joined with their masks.")
     paired: set[Path] = set()
     for case in cases:
-        paired |= {case.image, case.mask, *find_channel_files(case, channels or _MAX_CHANNELS)}
+        paired |= {case.image, *case.masks, *find_channel_files(case, channels or _MAX_CHANNELS)}
     lone_masks = _describe_unpaired("Masks with no scan, left out", masks, paired)
     if missing_masks == "background":
         if lone_masks:  # their scans would be taught as empty

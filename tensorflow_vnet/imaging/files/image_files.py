@@ -27,6 +27,8 @@ WHITE = 255
 _LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)  # of red, green and blue, by ITU-R 601
 _GREY_MODES = ("1", "L", "LA")
 _LOSSY_FORMATS = ("JPEG", "MPO")
+_LOSSY_TIFF_KINDS = ("jpeg", "tiff_jpeg")
+_LOSSLESS_WEBP_CHUNK = b"VP8L"
 _BYTE_WEIGHTS = np.array([1 << 16, 1 << 8, 1], np.int32)
 _SOFTWARE = "Software"  # the PNG text that names the writer
 
@@ -182,6 +184,13 @@ def _show_mask_page(page: Image.Image) -> NDArray[Any]:
     return shown
 
 
+def _is_lossy(path: Path, image: Image.Image) -> bool:
+    """Return whether a file's compression has changed its values."""
+    if image.format == "WEBP":  # Pillow does not say which kind it has read
+        return _LOSSLESS_WEBP_CHUNK not in path.read_bytes()
+    return image.format in _LOSSY_FORMATS or image.info.get("compression") in _LOSSY_TIFF_KINDS
+
+
 def read_mask(path: Path) -> MaskPixels:
     """Return the pixels of a mask's file, which image_masks.py turns into labels."""
     if tiff_stacks.is_stack(path):
@@ -189,7 +198,7 @@ def read_mask(path: Path) -> MaskPixels:
         return MaskPixels(voxels, indices=None, is_lossy=False, info=info)
     with decoding.open_stored(path) as (image, deep, orientation):
         indices = None
-        is_lossy = bool(image and image.format in _LOSSY_FORMATS)
+        is_lossy = image is not None and _is_lossy(path, image)
         if deep is None:
             assert image
             if image.mode == "P" and not getattr(image, "is_animated", False):

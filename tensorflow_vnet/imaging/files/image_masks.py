@@ -27,7 +27,11 @@ _MAX_LOSSY_TINT = 24  # between the channels of a grey pixel, after compression
 _MIN_BLURRED_WHITE = 160  # the brightest pixel of a blurred mask
 _MIN_BLURRED_LEVELS = 3  # between black and white
 _MAX_THIN_LABELS = 16  # more values than this, none of which fills an area, are no labels
-_THIRD_LEVELS = (32, 223)  # an even area between these is neither black nor white
+_MAX_BLURRED_FLAT_SHARE = 0.25  # of the pixels between black and white: those in even areas
+_MIN_SLOPE_SHARE = 0.5  # of those pixels: the ones between a darker and a brighter neighbour
+_MAX_SPECK_PIXELS = 3  # on average
+_MAX_NEARLY_BLACK = 32
+_MIN_NEARLY_WHITE = 223
 _EVEN_AREA_SIDE = 5
 _MAX_EVEN_RANGE = 24
 _MAX_EVEN_PIXELS = 8
@@ -52,32 +56,44 @@ def _measure_local_range(values: NDArray[Any], side: int) -> tuple[NDArray[Any],
     return ndimage.minimum_filter(values, size), ndimage.maximum_filter(values, size)
 
 
+def _are_specks(pixels: NDArray[np.bool_]) -> bool:
+    """Return whether these pixels form no areas and no lines."""
+    _, piece_count = ndimage.label(pixels, np.ones((3, 3, 3)))
+    return bool(pixels.sum() < _MAX_SPECK_PIXELS * piece_count)
+
+
 def _is_blurred(levels: NDArray[Any]) -> bool:
     """Return whether a lossless mask's grey levels come from resizing or earlier compression.
 
-    Labels fill areas, or are few. Blurred borders have many levels, which lie on slopes.
+    Labels fill areas, or are few. Blurred borders have many levels, which lie on slopes. Light
+    compression leaves only specks of nearly black and nearly white.
     """
     brightest = levels.max()
-    if not _MIN_BLURRED_WHITE <= brightest <= WHITE:
+    if not _MAX_NEARLY_BLACK < brightest <= WHITE:
         return False
     is_between = (levels > 0) & (levels < brightest)
-    level_count = len(np.unique(levels[is_between]))
-    if level_count < _MIN_BLURRED_LEVELS:
-        return False
+    between = np.unique(levels[is_between])
+    has_nearly_white = (between >= _MIN_NEARLY_WHITE).any()
+    if len(between) < _MIN_BLURRED_LEVELS and not has_nearly_white:
+        is_black_and_white = brightest == WHITE and (between <= _MAX_NEARLY_BLACK).all()
+        return bool(is_black_and_white and len(between) and _are_specks(is_between))
     least, greatest = (bound[is_between] for bound in _measure_local_range(levels, 3))
-    if np.mean(least == greatest) > 0.25:
+    if np.mean(least == greatest) > _MAX_BLURRED_FLAT_SHARE:
         return False
+    has_greys = ((between > _MAX_NEARLY_BLACK) & (between < _MIN_NEARLY_WHITE)).any()
+    has_only_specks = has_nearly_white and not has_greys
+    has_many_levels = brightest >= _MIN_BLURRED_WHITE and len(between) > _MAX_THIN_LABELS
     is_on_slope = (least < levels[is_between]) & (levels[is_between] < greatest)
-    return level_count > _MAX_THIN_LABELS or bool(is_on_slope.mean() > 0.5)
+    return bool(has_only_specks or has_many_levels or is_on_slope.mean() > _MIN_SLOPE_SHARE)
 
 
 def _sharpen(path: Path, levels: NDArray[Any]) -> NDArray[np.uint8]:
     """Return a blurred mask as 0 and 255, or refuse one that was not white on black."""
     if 0 < levels.max() < _MIN_BLURRED_WHITE:
-        cause = f"it is a JPEG of values up to {levels.max()}, which compression has mixed up"
+        cause = f"compression or resizing has mixed up its values of up to {levels.max()}"
         raise BadFileError(path, f"{cause}. {_SAVE_AS_PNG}")
     least, greatest = _measure_local_range(levels, _EVEN_AREA_SIDE)
-    is_grey = (least > _THIRD_LEVELS[0]) & (greatest < _THIRD_LEVELS[1])
+    is_grey = (least > _MAX_NEARLY_BLACK) & (greatest < _MIN_NEARLY_WHITE)
     if np.count_nonzero(is_grey & (greatest - least < _MAX_EVEN_RANGE)) > _MAX_EVEN_PIXELS:
         cause = "its borders are blurred, and it has greys beside black and white"
         raise BadFileError(path, f"{cause}. {_SAVE_AS_PNG}")

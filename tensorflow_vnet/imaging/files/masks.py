@@ -331,6 +331,9 @@ def read(
         raise BadFileError(path, cause)
 
     mask = _read_on_grid(path, scan, rules, labels)
+    for part in paths[1:]:  # further images, each with another object
+        part_voxels = _read_on_grid(part, scan, rules, labels).voxels
+        mask = replace(mask, voxels=np.maximum(mask.voxels, part_voxels))
     mended.update(mask.mended)
     if mask.voxels.shape[3] == 1:
         decode = _merge_values if labels.synonyms.merges_values else _decode_values

@@ -466,3 +466,46 @@ def test_a_table_of_groups_may_begin_with_images_that_are_left_out(tmp_path, tit
     (tmp_path / "groups.csv").write_text("\n".join(rows))
     by_table = groups.find_groups(["crack/a", "crack/b"], ["", ""], f"{tmp_path}/groups.csv{rule}")
     assert by_table.keys == ["8", "9"]
+
+
+@pytest.mark.parametrize("quality", [95, 100])
+def test_the_specks_of_a_jpeg_that_was_saved_as_png_are_no_labels(tmp_path, quality):
+    def compress(labels):
+        return Image.open(save(tmp_path / "mask.jpg", to_white(labels), quality=quality))
+
+    write_pairs(tmp_path, compress)
+    assert np.array_equal(read_indices(open_task(tmp_path)), draw_labels() > 0)
+
+
+@pytest.mark.parametrize(
+    ("draw_mask", "suffix", "options"),
+    [
+        (LABEL_FORMS["values"], ".webp", {}),
+        (LABEL_FORMS["values"], ".tif", {"compression": "jpeg"}),
+        (lambda labels: np.asarray(blur(labels)) // 2, ".png", {}),
+    ],
+)
+def test_values_that_were_mixed_up_are_refused(tmp_path, draw_mask, suffix, options):
+    write_pairs(tmp_path, draw_mask, suffix, **options)
+    with pytest.raises(UsageError, match="mixed up its values"):
+        open_task(tmp_path)
+
+
+def test_a_lossless_webp_holds_values(tmp_path):
+    write_pairs(tmp_path, LABEL_FORMS["values"], ".webp", lossless=True)
+    assert np.array_equal(read_indices(open_task(tmp_path)), draw_labels())
+
+
+@pytest.mark.parametrize("folder", ["images", "masks"])
+def test_a_second_object_in_a_file_of_its_own_is_joined(tmp_path, folder):
+    save(tmp_path / "images/a.png", draw_photo())
+    save(tmp_path / folder / "a_mask.png", draw_labels() == 1)
+    save(tmp_path / folder / "a_mask_1.png", draw_labels() == 2)
+    task = open_task(tmp_path, "--masks", str(tmp_path / folder), "--missing-masks", "background")
+    assert len(task.cases) == 1
+    assert np.array_equal(read_indices(task), draw_labels() > 0)
+
+
+def test_a_thin_line_beside_void_is_no_speck(tmp_path):
+    write_pairs(tmp_path, lambda labels: add_void(np.eye(40, 56, dtype=np.uint8)))
+    assert open_task(tmp_path).labels.ignore == 255
