@@ -38,4 +38,4 @@ def test_a_tutorial_runs_to_its_end(driver, tmp_path, monkeypatch):
     if is_photos:
         assert names["prediction"].label in names["classifier"].classes
     else:
-        assert set(names["found"].volumes_ml) == {"anterior", "posterior"}
+        assert set(names["result"].volumes_ml) == {"anterior", "posterior"}
