@@ -24,7 +24,6 @@ from tensorflow_vnet.imaging.labels import Labels, fold_name
 from tensorflow_vnet.imaging.predictor import Prediction
 
 RTSTRUCT_ENDING = "rtstruct.dcm"  # any other .dcm is a SEG
-_MM3_PER_ML = 1000
 _MASK_SUFFIXES = (*volumes.NIFTI, ".nrrd", ".mha", ".dcm", *image_files.MASK_SUFFIXES)
 
 
@@ -72,12 +71,9 @@ class Segmentation:
         """Each foreground label's millilitres by its name; none if the scan has no spacing."""
         if not self.scan.has_spacing:
             return {}
-        # The affine's determinant is the volume of one voxel in cubic millimetres.
-        sizes = (
-            self.prediction.mask.count_voxels_by_label()[1:]
-            * abs(np.linalg.det(self.affine))
-            / _MM3_PER_ML
-        )
+        counts = self.prediction.mask.count_voxels_by_label()[1:]
+        voxel_mm3 = abs(np.linalg.det(self.affine))
+        sizes = counts * voxel_mm3 / volumes.MM3_PER_ML
         return dict(zip(self.labels.names[1:], sizes.tolist(), strict=True))
 
     @property

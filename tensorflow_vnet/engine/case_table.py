@@ -13,11 +13,11 @@ from common import csv_files, editable_files
 from common.csv_files import Cell
 from common.errors import UsageError
 from common.run import summaries
-from tensorflow_vnet.engine import lesions, surfaces
+from tensorflow_vnet.engine import case_scores, lesions, surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 
 FILE = "cases.csv"
-_LESION_SCORES = ("lesion_recall", "lesion_precision")
+_LESION_SCORES = (case_scores.RECALL, case_scores.PRECISION)
 
 
 class CaseTable(NamedTuple):

@@ -14,6 +14,7 @@ from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.engine import surfaces
 from tensorflow_vnet.engine.scores import SegmentationMetrics
+from tensorflow_vnet.imaging.files.volumes import MM3_PER_ML
 from tensorflow_vnet.imaging.label_map import INSIDE, LabelMap
 
 _MIN_DICE = 0.01  # a prediction that covers much of a scan meets any label by chance
@@ -22,7 +23,6 @@ _RARE_SHARE = 0.1  # of the training cases
 _FEW_VOXELS = 50  # of a label in a case, on the grid
 _FEW_STEPS = 1000
 _COARSER = 1.2  # the factor from which the grid's spacing counts as coarser than the scans'
-_MM3_PER_ML = 1000
 
 
 def find_labels(meter: SegmentationMetrics) -> list[int]:
@@ -47,7 +47,7 @@ def _count_voxels_on_grid(config: Config, train: Split, label: int) -> float:
     """Return the label's median number of voxels in the training cases that have it."""
     if isinstance(train, SurveyedCases):
         volumes_ml = survey.group_by_label(train.measures)[label][:, survey.VOLUME]
-        return float(np.nanmedian(volumes_ml) * _MM3_PER_ML / np.prod(config.spacing))
+        return float(np.nanmedian(volumes_ml) * MM3_PER_ML / np.prod(config.spacing))
     counts = []
     for codes, original, presence in zip(
         train.masks, train.original_masks, train.presence, strict=True

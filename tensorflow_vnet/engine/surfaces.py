@@ -9,16 +9,17 @@ from numpy.typing import NDArray
 from surface_distance import lookup_tables
 
 from common import watchdog
+from tensorflow_vnet.imaging.files.volumes import MM3_PER_ML
 from tensorflow_vnet.imaging.label_map import LabelMap, find_enclosing_box
 
 COLUMNS = ("hd95_mm", "surface_dice", "true_ml", "predicted_ml")
 PIXEL_COLUMNS = ("hd95_px", "surface_dice", "true_px", "predicted_px")  # without a spacing
 HD95, SURFACE_DICE, TRUE_ML, PREDICTED_ML = range(len(COLUMNS))
 _ROUNDING = 1e-6  # relative; the distances have single precision
-_MM3_PER_ML = 1000
 
 
 def name_columns(*, in_pixels: bool) -> tuple[str, ...]:
+    """Return the names of the columns of `score_labels`, which state their unit."""
     return PIXEL_COLUMNS if in_pixels else COLUMNS
 
 
@@ -90,7 +91,7 @@ def score_labels(
     and its true volume are NaN. With `in_pixels`, lengths are in pixels and volumes count them.
     """
     rows = np.full((truth.table.shape[1] - 1, len(COLUMNS)), np.nan)
-    voxel_size = 1 if in_pixels else np.prod(spacing) / _MM3_PER_ML
+    voxel_size = 1 if in_pixels else np.prod(spacing) / MM3_PER_ML
     rows[:, TRUE_ML] = truth.count_voxels_by_label()[1:] * voxel_size
     rows[:, PREDICTED_ML] = predicted.count_voxels_by_label()[1:] * voxel_size
     # The top and the bottom of a single slice are no surface of what it shows.

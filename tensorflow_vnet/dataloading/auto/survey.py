@@ -118,7 +118,7 @@ def _measure_label(inside: NDArray[np.bool_], box: Box, scan: Volume) -> list[fl
     second_size, largest_size = np.sort(np.bincount(parts[inside], minlength=2))[-2:]
     second_part = second_size / largest_size if second_size > _MAX_SPECK_VOXELS else 0
     thickness = volume_mm3 / surface_mm2
-    return [volume_mm3 / 1000, thickness, *box_centre, *box_sides, float(second_part)]
+    return [volume_mm3 / volumes.MM3_PER_ML, thickness, *box_centre, *box_sides, float(second_part)]
 
 
 def group_by_label(measures: Sequence[Measures]) -> dict[int, NDArray[np.float64]]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tensorflow_vnet.imaging.files import dicom, itk_files, silence
+from tensorflow_vnet.imaging.files import dicom, itk_files, nifti, silence
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 from tensorflow_vnet.imaging.labels import Labels
 
@@ -18,6 +18,7 @@ PATIENT_AND_STUDY = (
     *("StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
 )
 MANUFACTURER = "Reprise"
+ALGORITHM = "Reprise V-Net"  # an RTSTRUCT has room for 16 characters
 DESCRIPTION = "Automatic segmentation"
 UTF_8 = "ISO_IR 192"
 _LONGEST_NAME = 64
@@ -74,12 +75,7 @@ def list_slices(scan: Volume) -> list[Slice]:
 
 def arrange_as_images(values: NDArray[Any], scan: Volume) -> NDArray[Any]:
     """Return values on the scan's grid as (plane, row, column), each plane whole in memory."""
-    stored = scan.as_stored(values).T
-    images = np.empty(stored.shape, stored.dtype)
-    # A row of all planes fits into the CPU's cache, so this is much quicker than a single copy.
-    for row in range(stored.shape[1]):
-        images[:, row] = stored[:, row]
-    return images
+    return nifti.copy_in_file_order(scan.as_stored(values)).T
 
 
 def list_names(labels: Labels) -> list[str]:

@@ -25,7 +25,6 @@ from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.labels import Labels
 
 _SERIES_NUMBER = 901  # after the scanner's own and the SEG's
-_LABEL = "Reprise V-Net"  # of at most 16 characters
 _STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"  # Detached Study Management, as planning systems write
 _OPTIONAL_FIELDS = ("IssuerOfPatientID", "StudyDescription")
 _LATIN_1 = "ISO_IR 100"
@@ -145,7 +144,7 @@ def _start_file(scan: Volume, names: Sequence[str]) -> Any:
         SoftwareVersions=__version__,
         FrameOfReferenceUID=first.FrameOfReferenceUID,
         PositionReferenceIndicator=first.get("PositionReferenceIndicator"),
-        StructureSetLabel=_LABEL,
+        StructureSetLabel=dicom_references.ALGORITHM,
         StructureSetName=dicom_references.DESCRIPTION,
         StructureSetDate=f"{now:%Y%m%d}",
         StructureSetTime=f"{now:%H%M%S}",

@@ -47,7 +47,9 @@ def _describe_segments(labels: Labels) -> list[Any]:
 
     tissue = highdicom.sr.CodedConcept("85756007", "SCT", "Tissue")  # the names have no codes
     learned = highdicom.sr.CodedConcept("123110", "DCM", "Artificial Intelligence")
-    algorithm = highdicom.AlgorithmIdentificationSequence("Reprise V-Net", learned, __version__)
+    algorithm = highdicom.AlgorithmIdentificationSequence(
+        dicom_references.ALGORITHM, learned, __version__
+    )
     segments = []
     for number, name in enumerate(dicom_references.list_names(labels), start=1):
         segment = highdicom.seg.SegmentDescription(

@@ -131,8 +131,11 @@ def choose_affine(header: Any) -> NDArray[np.float64]:
     return affine
 
 
-def _copy_in_file_order(values: NDArray[Any]) -> NDArray[Any]:
-    """Return a copy with x as its quickest axis. Plane by plane, that stays within the cache."""
+def copy_in_file_order(values: NDArray[Any]) -> NDArray[Any]:
+    """Return a copy with x as its quickest axis, as NIfTI and DICOM store their voxels.
+
+    One plane fits into the CPU's cache, so going by planes is much quicker than a single copy.
+    """
     copy = np.empty_like(values, order="F")
     for y in range(values.shape[1]):
         copy[:, y] = values[:, y]
@@ -156,7 +159,7 @@ def encode_mask(
     is_version_2 = isinstance(header, nibabel.Nifti2Header)
     image_class = nibabel.Nifti2Image if is_version_2 else nibabel.Nifti1Image
     shape = header.get_data_shape()[:3] + mask.shape[3:]  # a time series keeps its frames
-    voxels = _copy_in_file_order(mask).reshape(shape)
+    voxels = copy_in_file_order(mask).reshape(shape)
     image = image_class(voxels, None, header)
     if not compressed:
         return bytes(image.to_bytes())

@@ -27,6 +27,7 @@ from tensorflow_vnet.imaging.files.image_files import ImageInfo
 NIFTI = nifti.SUFFIXES
 SUFFIXES = (*NIFTI, *itk_files.SUFFIXES)
 MAX_FILE_BYTES = 8 << 30
+MM3_PER_ML = 1000
 MARK = "reprise V-Net mask"  # in the header of each mask that this app writes
 _SIGNATURE_DIGITS = 16  # a signature must fit into a DICOM field of 64 characters
 UNEVEN_SLICES = "uneven slices"  # in `mended`, of a series with several slice distances
