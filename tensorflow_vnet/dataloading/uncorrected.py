@@ -15,7 +15,14 @@ from common import editable_files
 from common.errors import UsageError
 from tensorflow_vnet.dataloading.cases import map_cases
 from tensorflow_vnet.dataloading.task import Case
-from tensorflow_vnet.imaging.files import dicom, dicom_provenance, image_files, masks, volumes
+from tensorflow_vnet.imaging.files import (
+    dicom,
+    dicom_provenance,
+    image_files,
+    masks,
+    signatures,
+    volumes,
+)
 
 NOTHING_TO_SCORE = (
     "the masks to score against are all predictions that nobody has corrected. Correct them, or "
@@ -29,18 +36,18 @@ def is_uncorrected(path: Path) -> bool:
         return any(map(is_uncorrected, masks.find_organ_files(path).values()))
     if dicom.is_dicom(path):
         return dicom_provenance.is_untouched_prediction(path)
-    signature = volumes.read_signature(path)
-    if not signature.startswith(volumes.MARK):
+    signature = signatures.read(path)
+    if not signature.startswith(signatures.MARK):
         return False
     # Earlier releases wrote no digest. Only the folder that they wrote into knows their files.
-    if signature == volumes.MARK:
+    if signature == signatures.MARK:
         return not editable_files.find_edited([path.resolve()])
     if image_files.is_image(path):
         with volumes.report_unreadable(path):
             shown, indices, *_ = image_files.read_mask(path)
-        return signature == volumes.sign_mask(shown if indices is None else indices)
+        return signature == signatures.sign_mask(shown if indices is None else indices)
     mask = volumes.read(path, is_literal=True)
-    return signature == volumes.sign_mask(mask.as_stored(mask.voxels))
+    return signature == signatures.sign_mask(mask.as_stored(mask.voxels))
 
 
 def find(cases: Sequence[Case]) -> NDArray[np.bool_]:

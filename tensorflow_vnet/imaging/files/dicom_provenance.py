@@ -16,7 +16,7 @@ import numpy as np
 
 from tensorflow_vnet.imaging.files import contours, dicom, silence
 from tensorflow_vnet.imaging.files.polygons import Floats
-from tensorflow_vnet.imaging.files.volumes import MARK, sign
+from tensorflow_vnet.imaging.files.signatures import MARK, sign
 
 DECIMALS = 4  # of the coordinates in mm that are written and signed
 AUTOMATIC = "AUTOMATIC"  # DICOM's word for what an algorithm has drawn

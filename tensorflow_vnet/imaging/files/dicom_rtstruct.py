@@ -20,7 +20,8 @@ from tensorflow_vnet.imaging.files import (
 )
 from tensorflow_vnet.imaging.files.contour_sequence import Contour
 from tensorflow_vnet.imaging.files.dicom_provenance import DECIMALS
-from tensorflow_vnet.imaging.files.volumes import MARK, Volume
+from tensorflow_vnet.imaging.files.signatures import MARK
+from tensorflow_vnet.imaging.files.volumes import Volume
 from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.labels import Labels
 

@@ -11,7 +11,8 @@ import numpy as np
 from common import __version__
 from tensorflow_vnet.imaging import colours
 from tensorflow_vnet.imaging.files import dicom, dicom_provenance, dicom_references, silence
-from tensorflow_vnet.imaging.files.volumes import MARK, Volume
+from tensorflow_vnet.imaging.files.signatures import MARK
+from tensorflow_vnet.imaging.files.volumes import Volume
 from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.labels import Labels
 

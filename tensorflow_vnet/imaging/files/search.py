@@ -13,6 +13,7 @@ from tensorflow_vnet.imaging.files import (
     dicom_tree,
     image_files,
     reading,
+    signatures,
     studies,
     volumes,
 )
@@ -41,7 +42,7 @@ def _list_candidates(folder: Path, others: Counter[str]) -> list[Path]:
     for name in walk(folder, ANY_SUFFIX, others):
         path = folder / name
         is_volume = name.lower().endswith(volumes.SUFFIXES)
-        if (is_volume or image_files.is_image(path)) and volumes.is_predicted_mask(path):
+        if (is_volume or image_files.is_image(path)) and signatures.is_predicted_mask(path):
             others["predicted masks"] += 1
         elif is_volume or dicom.is_dicom(path):
             scans.append(path)

@@ -4,10 +4,9 @@ In memory, axes run left to right, back to front and down to up (RAS). A *turn* 
 in nibabel's sense: for each axis of the file, the axis that it becomes and whether it is flipped.
 """
 
-import hashlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -23,13 +22,12 @@ from common.errors import UsageError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.imaging.files import dicom, image_files, itk_files, nifti, silence
 from tensorflow_vnet.imaging.files.image_files import ImageInfo
+from tensorflow_vnet.imaging.files.signatures import sign_mask
 
 NIFTI = nifti.SUFFIXES
 SUFFIXES = (*NIFTI, *itk_files.SUFFIXES)
 MAX_FILE_BYTES = 8 << 30
 MM3_PER_ML = 1000
-MARK = "reprise V-Net mask"  # in the header of each mask that this app writes
-_SIGNATURE_DIGITS = 16  # a signature must fit into a DICOM field of 64 characters
 UNEVEN_SLICES = "uneven slices"  # in `mended`, of a series with several slice distances
 _RAS = orientations.axcodes2ornt("RAS")
 _ROUNDING = 0.1  # of a voxel: how far two grids may be apart and still be the same
@@ -276,23 +274,6 @@ def measure_grid_distance(first: Volume, second: Volume) -> float:
     return measure_corner_offset(first.affine, second.affine, first.shape)
 
 
-def sign(parts: Iterable[bytes]) -> str:
-    """Return the text that marks a prediction: `MARK`, and a digest of the parts of its content."""
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return f"{MARK} {digest.hexdigest()[:_SIGNATURE_DIGITS]}"
-
-
-def sign_mask(values: NDArray[Any]) -> str:
-    """Return the text for a predicted mask's header: `MARK`, and a digest of its voxels.
-
-    `values` have the axes of the mask's file. Their type does not enter the digest.
-    """
-    is_labelled = values != 0
-    return sign([np.packbits(is_labelled).tobytes(), values[is_labelled].astype("<f4").tobytes()])
-
-
 @silence.silence_libraries()
 def encode_mask(mask: NDArray[Any], scan: Volume, *, compressed: bool) -> bytes:
     """Return a NIfTI file of a mask on the scan's grid, with the axes of the scan's file."""
@@ -336,23 +317,3 @@ def encode_mask_as_image(
     stored = scan.as_stored(mask)
     info = scan.image_info or ImageInfo()
     return image_files.encode_mask(name, stored, info, colours, sign_mask(stored))
-
-
-@silence.silence_libraries()
-def read_signature(path: Path) -> str:
-    """Return the text of the header's field in which this app signs its masks, or ""."""
-    try:
-        if dicom.is_dicom(path):
-            return str(dicom.read_header(path).get("ManufacturerModelName", ""))
-        if path.name.lower().endswith(itk_files.SUFFIXES):
-            return itk_files.read_header_fields(path).get(itk_files.WRITER, "")
-        if image_files.is_image(path):
-            return image_files.read_writer(path)
-        return nifti.read_description(path).decode()
-    except Exception:  # whatever it is, this app did not write it
-        return ""
-
-
-def is_predicted_mask(path: Path) -> bool:
-    """Return whether a file's header says that this app wrote it."""
-    return read_signature(path).startswith(MARK)

@@ -11,7 +11,7 @@ from matplotlib.path import Path as Polygon
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, layouts
-from tensorflow_vnet.imaging.files import dicom_seg, masks, polygons, search, volumes
+from tensorflow_vnet.imaging.files import dicom_seg, masks, polygons, search, signatures, volumes
 from tensorflow_vnet.imaging.label_map import INSIDE
 from tensorflow_vnet.imaging.labels import Labels
 from tensorflow_vnet.imaging.sequences import Channel
@@ -126,7 +126,7 @@ def test_a_written_seg_has_the_mask_on_its_series_grid(tmp_path, sides, overlaps
     np.testing.assert_array_equal(found, parts)
     back, _ = masks.read([path], scan, labels)
     np.testing.assert_array_equal(back.table[back.codes], mask.table[mask.codes])
-    assert volumes.is_predicted_mask(path)
+    assert signatures.is_predicted_mask(path)
 
 
 def test_a_real_seg_is_its_nrrd_twin_and_comes_back_through_itk(real_data, tmp_path):

@@ -12,7 +12,7 @@ from scipy.spatial.transform import Rotation
 from common.errors import UsageError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, layouts, task
-from tensorflow_vnet.imaging.files import masks, reading, volumes
+from tensorflow_vnet.imaging.files import masks, reading, signatures, volumes
 from tests.tensorflow_vnet.scans import labels_of
 
 RANDOM = np.random.default_rng(0)
@@ -45,7 +45,7 @@ def test_other_formats_read_as_nifti_does_and_get_masks_on_their_grid(tmp_path, 
     out.write_bytes(volumes.encode_mask_as(out.name, (scan.voxels[..., 0] > 0).view("u1"), scan))
     written = SimpleITK.ReadImage(out)
     assert SimpleITK.GetArrayFromImage(written == (image > 0)).all()  # it checks the grids, too
-    assert volumes.is_predicted_mask(out) and not volumes.is_predicted_mask(path)
+    assert signatures.is_predicted_mask(out) and not signatures.is_predicted_mask(path)
 
 
 def test_a_detached_headers_voxels_count_as_the_case(tmp_path):

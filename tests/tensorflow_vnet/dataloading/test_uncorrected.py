@@ -12,7 +12,7 @@ from common import editable_files
 from common.data.seen import Seen
 from common.errors import UsageError
 from tensorflow_vnet.dataloading import uncorrected
-from tensorflow_vnet.imaging.files import nifti, volumes
+from tensorflow_vnet.imaging.files import nifti, signatures, volumes
 from tests.tensorflow_vnet.dataloading.test_hold_out import read_task, scored, sides
 from tests.tensorflow_vnet.scans import save, write_cases
 
@@ -40,14 +40,14 @@ def test_a_copy_is_known_until_one_voxel_is_edited(scan, tmp_path, suffix):
     assert uncorrected.is_uncorrected(predicted.parent)  # as a folder of organs
 
     image = SimpleITK.Cast(SimpleITK.ReadImage(copy), SimpleITK.sitkInt16)
-    image.SetMetaData("written_by", volumes.read_signature(copy))
-    image.SetMetaData("ITK_FileNotes", volumes.read_signature(copy))
+    image.SetMetaData("written_by", signatures.read(copy))
+    image.SetMetaData("ITK_FileNotes", signatures.read(copy))
     SimpleITK.WriteImage(image, copy)
     assert uncorrected.is_uncorrected(copy)  # saved again, in another type
 
     image[1, 2, 3] = 1 - image[1, 2, 3]
     SimpleITK.WriteImage(image, copy)
-    assert volumes.is_predicted_mask(copy) and not uncorrected.is_uncorrected(copy)
+    assert signatures.is_predicted_mask(copy) and not uncorrected.is_uncorrected(copy)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
@@ -67,9 +67,9 @@ def test_drawn_masks_are_truth_and_old_predictions_are_known_in_their_folder(sca
     old = tmp_path / "old.nii"
     mask = np.ones((5, 6, 7), np.uint8)
     header = nibabel.load(scan).header
-    editable_files.write(old, nifti.encode_mask(mask, header, volumes.MARK, compressed=False))
+    editable_files.write(old, nifti.encode_mask(mask, header, signatures.MARK, compressed=False))
     assert uncorrected.is_uncorrected(old)
-    old.write_bytes(nifti.encode_mask(2 * mask, header, volumes.MARK, compressed=False))
+    old.write_bytes(nifti.encode_mask(2 * mask, header, signatures.MARK, compressed=False))
     assert not uncorrected.is_uncorrected(old)
 
 
