@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from common.data.folders import ANY_SUFFIX, describe_others, walk
 from common.errors import UsageError
@@ -49,13 +50,66 @@ def match_structure_sets(cases: Sequence[Case], files: Sequence[Path]) -> dict[C
     return matches
 
 
-def _describe_left_out(tree: Tree, names_by_cause: Mapping[str, list[str]]) -> list[str]:
-    """Return notes on the damaged files, the files of other kinds and the unused series."""
+class _ChosenStructures(NamedTuple):
+    drawings: dict[Path, Case]  # a case of each series that has structures to use, by its place
+    unusable: dict[str, list[str]]  # the names of the other series, by the cause
+    notes: list[str]  # on each series that has several versions of its contours
+
+
+def _has_basic_rules(config: Config) -> bool:
+    """Return whether this is a run of an earlier release, or its eval.
+
+    There, --modality chooses series only by DICOM's modality.
+    """
+    return "basic" in (config.dicom_rules, config.structure_rules)
+
+
+def _choose_structures(
+    config: Config, tree: Tree, names: Mapping[Path, str], labels: Labels
+) -> _ChosenStructures:
+    """Choose each series' structure sets. One that cannot be read is added to `tree.damaged`.
+
+    `names` has the name of each series, by its place.
+    """
+    wanted_modality = (config.modality or "").upper()
+    modalities = {series.modality for series in tree.series}
+    chooses_modality = _has_basic_rules(config) and wanted_modality in modalities
+
+    chosen = _ChosenStructures(drawings={}, unusable={}, notes=[])
+    for series in tree.series:
+        name = names[series.place]
+        try:
+            masks, cause, note = structure_choice.choose(
+                series.structure_sets, labels, has_basic_rules=config.structure_rules == "basic"
+            )
+        except BadFileError as error:
+            tree.damaged.append(error)
+            continue
+        if chooses_modality and series.modality != wanted_modality:
+            cause = "Series of another modality"
+        if cause:
+            chosen.unusable.setdefault(cause, []).append(name)
+            continue
+        chosen.drawings[series.place] = Case(
+            name, series.source.path, masks[0], slices=series.files, more_masks=tuple(masks[1:])
+        )
+        if note:
+            chosen.notes.append(f"{name} has several structure sets: {note}.")
+    return chosen
+
+
+def _describe_left_out(
+    tree: Tree, names_by_cause: Mapping[str, list[str]], used_names: set[str]
+) -> list[str]:
+    """Return notes on the damaged files, the files of other kinds and the unused series.
+
+    A series without structures may still be a case's channel. It is then among the `used_names`.
+    """
     notes = [f"Skipped {error.path}: {error.cause}" for error in tree.damaged]
     notes += describe_others(tree.others, "scans or structure sets")
     for cause, names in names_by_cause.items():
-        if names:
-            notes.append(f"{cause}, left out ({len(names)}): {', '.join(names)}")
+        if unused := [name for name in names if name not in used_names]:
+            notes.append(f"{cause}, left out ({len(unused)}): {', '.join(unused)}")
     return notes
 
 
@@ -74,56 +128,36 @@ def read(
     tree = dicom_tree.sort_out(files, trust_uids=config.dicom_rules == "basic")
     # A structure set that fits several series is treated as a damaged file.
     tree.damaged += tree.ambiguous
-    # In a run of an earlier release, and in its eval, --modality chooses only by DICOM's modality.
-    has_basic_rules = "basic" in (config.dicom_rules, config.structure_rules)
-    wanted_modality = (config.modality or "").upper()
-    modalities = {series.modality for series in tree.series}
-    chooses_modality = has_basic_rules and wanted_modality in modalities
-
-    drawings = {}
-    choices = []  # a note for each series that has several versions of its contours
-    left_out = {"RTSTRUCT or SEG files whose series is not here": list(map(str, tree.orphans))}
-    case_names = reading.list_relative_names([series.place for series in tree.series])
-    for case_name, series in zip(case_names, tree.series, strict=True):
-        try:
-            masks, cause, choice = structure_choice.choose(
-                series.structure_sets, labels, has_basic_rules=config.structure_rules == "basic"
-            )
-        except BadFileError as error:
-            tree.damaged.append(error)
-            continue
-        if chooses_modality and series.modality != wanted_modality:
-            cause = "Series of another modality"
-        if cause:
-            left_out.setdefault(cause, []).append(case_name)
-            continue
-        case = Case(case_name, series.source.path, masks[0], slices=series.files)
-        drawings[series.place] = case._replace(more_masks=tuple(masks[1:]))
-        if choice:
-            choices.append(f"{case_name} has several structure sets: {choice}.")
+    places = [series.place for series in tree.series]
+    names = dict(zip(places, reading.list_relative_names(places), strict=True))
+    drawings, unusable, version_notes = _choose_structures(config, tree, names, labels)
 
     channels = []
-    if not has_basic_rules:
+    if not _has_basic_rules(config):
         given = sequences.parse_channels(config.channel_entries)
         channels = study_cases.choose_channels(tree.series, drawings, given, network_channels)
-    names = {series.place: name for series, name in zip(tree.series, case_names, strict=True)}
     assembly = study_cases.assemble(tree.series, names, drawings, channels)
     tree.damaged += assembly.errors
     if tree.damaged and not config.skip_bad_files:
         raise tree.damaged[0]
-    left_out["Series with structures that are no channel"] = [names[place] for place in drawings]
-    used = {names[place] for place in assembly.used}
-    left_out = {cause: [one for one in some if one not in used] for cause, some in left_out.items()}
-    notes = _describe_left_out(tree, left_out) + choices
+
+    names_by_cause = {
+        "RTSTRUCT or SEG files whose series is not here": list(map(str, tree.orphans)),
+        **unusable,
+        "Series with structures that are no channel": [names[place] for place in drawings],
+    }
+    used_names = {names[place] for place in assembly.used}
+    notes = _describe_left_out(tree, names_by_cause, used_names) + version_notes
     if not assembly.cases:
         raise UsageError("\n".join(["no DICOM series has structures to use.", *notes]))
+
     words = {}
     if channels:
         channel_names = study_cases.name_channels(assembly, channels)
         shared_words = study_cases.list_shared_words(assembly, channels)
         words = dict(zip(channel_names, shared_words, strict=True))
     else:
-        kind = study_cases.name_only_channel(assembly, by_sequence=not has_basic_rules)
+        kind = study_cases.name_only_channel(assembly, by_sequence=not _has_basic_rules(config))
         channel_names = [config.modality or kind]
     notes += study_cases.describe_channels(assembly, channel_names, tree.series)
     return Task(name, labels, channel_names, assembly.cases, notes=notes, channel_words=words)

@@ -69,9 +69,9 @@ def _find_named_masks(config: Config) -> list[case_folders.CaseFolder]:
         return []
     top = config.data or config.masks
     is_one_folder = config.images == config.masks
-    folders = (
-        case_folders.find(top, config.mask_name) if top and top.is_dir() and is_one_folder else []
-    )
+    folders = []
+    if top and top.is_dir() and is_one_folder:
+        folders = case_folders.find(top, config.mask_name)
     if not folders:
         raise UsageError(
             f"--mask-name is for --data with a folder for each case, and no folder in {top} has a "
@@ -81,6 +81,7 @@ def _find_named_masks(config: Config) -> list[case_folders.CaseFolder]:
 
 
 def _refuse_missing_masks(config: Config) -> None:
+    """Refuse --missing-masks, for a layout in which it would have no effect."""
     if config.missing_masks != "skip":
         raise UsageError(pairing.ONLY_FOR_TWO_FOLDERS)
 

@@ -150,7 +150,7 @@ def _are_images(files: Mapping[str, Path]) -> bool:
     return all(map(image_files.is_image, files.values()))
 
 
-def _index_by_own_words(files: Mapping[str, Path]) -> dict[str, str]:
+def _index_by_varying_words(files: Mapping[str, Path]) -> dict[str, str]:
     """Return the stems by what is left without the words that all names begin or end with.
 
     So 21_training pairs with 21_manual1, and image_7 with mask_7. A number is never cut in two.
@@ -164,10 +164,10 @@ def _index_by_own_words(files: Mapping[str, Path]) -> dict[str, str]:
     }
 
 
-def _pair_by_own_words(images: Mapping[str, Path], masks: Mapping[str, Path]) -> list[Case]:
+def _pair_by_varying_words(images: Mapping[str, Path], masks: Mapping[str, Path]) -> list[Case]:
     """Pair images with masks of other names, provided that every mask then has its image."""
-    image_stems = _index_by_own_words(images)
-    mask_stems = _index_by_own_words(masks)
+    image_stems = _index_by_varying_words(images)
+    mask_stems = _index_by_varying_words(masks)
     if len(masks) < 2 or not mask_stems.keys() <= image_stems.keys():
         return []
     return [
@@ -251,8 +251,10 @@ def pair_folders(
         if mask := finder.find(name):
             cases.append(Case(name, image, mask))
     notes = describe_others(other_files, "scans or masks")
-    if not cases and _are_images(images) and (cases := _pair_by_own_words(images, masks)):
-        notes.append(f"Masks are paired as {cases[0].mask.name} is with {cases[0].image.name}")
+    if not cases and _are_images(images):
+        cases = _pair_by_varying_words(images, masks)
+        if cases:
+            notes.append(f"Masks are paired as {cases[0].mask.name} is with {cases[0].image.name}")
     if not cases:
         raise UsageError(f"no scan in {image_folder} has a mask of its name in {mask_folder}.")
     most_used, count = Counter(case.mask for case in cases).most_common(1)[0]

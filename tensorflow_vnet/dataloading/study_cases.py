@@ -22,6 +22,8 @@ _MAX_LISTED_DESCRIPTIONS = 5
 
 @dataclass
 class Assembly:
+    """The cases that a tree's studies give, and the errors of the studies that give none."""
+
     cases: list[Case] = field(default_factory=list)
     scans: list[list[Series]] = field(default_factory=list)  # each with its series by channel
     used: set[Path] = field(default_factory=set)  # the places of the series that cases read
@@ -170,6 +172,7 @@ def name_only_channel(assembly: Assembly, *, by_sequence: bool) -> str:
 
 
 def name_channels(assembly: Assembly, channels: Sequence[Channel]) -> list[str]:
+    """Return each channel's name, which says so if all its series are CT."""
     return [
         channel.name_for([scan[index].description for scan in assembly.scans])
         for index, channel in enumerate(channels)

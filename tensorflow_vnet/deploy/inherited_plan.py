@@ -2,8 +2,7 @@
 
 The *parent* is the network that a warm start begins from. It knows each structure at one size in
 voxels and one scale of intensities, and loses much of its score at any other. The *grid* is the
-spacing and the patch. `known` has the parent's index of each label that it knows, by the index of
-that label in the task.
+spacing and the patch.
 """
 
 import math
@@ -48,6 +47,7 @@ class Inheritance:
 
     @property
     def known(self) -> dict[int, int]:
+        """The parent's index of each label that it knows, by that label's index in the task."""
         return match_labels(self.source.labels, self.task.labels)
 
     @property

@@ -87,9 +87,8 @@ class TrainStep:
         if config.flat and config.loss == "batch_dice_ce":
             loss = losses.compute_flat_loss(logits, masks, self.table)
         else:
-            loss = tf.reduce_mean(
-                losses.compute_case_losses(config.loss, logits, masks, self.table)
-            )
+            case_losses = losses.compute_case_losses(config.loss, logits, masks, self.table)
+            loss = tf.reduce_mean(case_losses)
         if config.smoothness:
             axes = [axis for axis in range(3) if axis != config.slice_axis]
             roughness = partial_losses.compute_roughness(

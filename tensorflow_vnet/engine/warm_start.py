@@ -7,6 +7,7 @@ training cases, on which the two are compared. A table of Dice is as in parent_c
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -122,16 +123,19 @@ def _copy_first_layer(trained: Network, network: Network, places: Sequence[int])
     network.first.convolution.kernel.assign(kernel)
 
 
+def _get_last_kernel(network: Network) -> Any:
+    """Return the variable with the last layer's kernel, which each network keeps in its own way."""
+    if isinstance(network, LightVNet):
+        return network.output.convolution.kernel
+    return network.output.kernel
+
+
 def _copy_last_layer(trained: Network, network: Network, source: Weights, task: Task) -> None:
     """Give each label that the parent knows its trained output."""
-    trained_kernel, kernel = (
-        (each.output.convolution if isinstance(each, LightVNet) else each.output).kernel
-        for each in (trained, network)
-    )
     new_kernel, new_bias = known_outputs.carry_last_layer(
-        trained_kernel.numpy(), trained.output.bias.numpy(), source.labels, task.labels
+        _get_last_kernel(trained).numpy(), trained.output.bias.numpy(), source.labels, task.labels
     )
-    kernel.assign(new_kernel)
+    _get_last_kernel(network).assign(new_kernel)
     network.output.bias.assign(new_bias)
 
 

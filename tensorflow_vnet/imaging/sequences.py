@@ -156,6 +156,7 @@ class Channel(NamedTuple):
         return self.patterns or (self.name.removesuffix(_CT_SUFFIX),)
 
     def allows_modality(self, description: Description) -> bool:
+        """Return whether the modalities agree, or one of them is unknown."""
         return not self.modality or description.modality in (self.modality, *_UNKNOWN_MODALITIES)
 
     def is_called(self, description: Description) -> bool:
@@ -163,6 +164,7 @@ class Channel(NamedTuple):
         return fold_name(description.text) in map(fold_name, self.words)
 
     def matches(self, description: Description) -> bool:
+        """Return whether a description fits: by the patterns if any, else by the kind or name."""
         if not self.allows_modality(description):
             return False
         if not self.patterns:

@@ -89,9 +89,8 @@ def compute_flat_loss(logits: tf.Tensor, masks: tf.Tensor, table: Table = None) 
     has_label = tf.cast(intersections > 0, tf.float32)
     patch_losses = has_label * (1 - (2 * intersections + 1) / (sizes + 1))
     patch_loss = tf.reduce_sum(patch_losses) / tf.maximum(tf.reduce_sum(has_label), 1)
-    cross_entropy = tf.reduce_sum(terms.cross_entropy) / tf.maximum(
-        tf.reduce_sum(terms.labelled), 1
-    )
+    labelled_pixels = tf.maximum(tf.reduce_sum(terms.labelled), 1)
+    cross_entropy = tf.reduce_sum(terms.cross_entropy) / labelled_pixels
     return cross_entropy + (1 - tf.reduce_mean(pooled_dice) + patch_loss) / 2
 
 

@@ -291,8 +291,9 @@ def _prepare_with_cache(config: Config, task: Task, case: Case) -> Path:
         config.normalization,
         config.ct_window,
         config.ct_statistics,
+        config.flat,
+        config.image_side,
     ]
-    plan += [config.flat, config.image_side]
     return cache.open_entry("prepared-scan", [*plan, *_make_cache_key(task, case)], write_case)
 
 

@@ -30,6 +30,7 @@ def group_by_study(all_series: Iterable[Series]) -> list[Study]:
 
 
 def share_frame(first: Series, second: Series) -> bool:
+    """Return whether two series have one frame of reference, so that their coordinates agree."""
     return bool(first.frames_of_reference & second.frames_of_reference)
 
 
