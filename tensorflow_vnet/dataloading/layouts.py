@@ -41,6 +41,7 @@ def read(
     """
     wanted = names_file.choose_labels(config, trained)
     if folders := _find_named_masks(config):
+        _refuse_missing_masks(config)
         task = case_folders.read(config, folders, network_channels)
     elif config.masks:
         task = _read_images_and_masks(config, config.masks, wanted, network_channels)

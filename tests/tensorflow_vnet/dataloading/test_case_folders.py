@@ -64,6 +64,13 @@ def test_files_that_may_be_channels_or_masks_are_refused(tmp_path, stems, cause)
         layouts.read(Config(data=tmp_path))
 
 
+@pytest.mark.parametrize("mask_name", [None, "label"])
+def test_missing_masks_is_refused_for_case_folders(tmp_path, mask_name):
+    write_folders(tmp_path, "ct label")
+    with pytest.raises(UsageError, match="--missing-masks is for"):
+        layouts.read(Config(data=tmp_path, mask_name=mask_name, missing_masks="background"))
+
+
 def test_a_case_that_lacks_a_channel_is_refused(tmp_path):
     write_folders(tmp_path, BRATS_2020)
     (tmp_path / "case_2/case_2_t1.nii.gz").unlink()
