@@ -61,6 +61,8 @@ def _read_task(config: Config, problems: list[str]) -> Task:
     if not (unsettled or is_file_wanted):
         return task
     labels = task.labels
+    if labels.colours:
+        raise UsageError("a file of names holds no colours. Keep --labels, without --names-file.")
     if not (labels or occurrences):  # the masks hold only values
         labels = discovery.find_labels(task.cases)
     lines = spellings.propose(labels, occurrences)

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from common.errors import UsageError
+from common.manifests import Manifest
 from tensorflow_vnet.dataloading import mask_conventions
 from tensorflow_vnet.dataloading.cases import NO_FOREGROUND, map_cases, sample_evenly
 from tensorflow_vnet.dataloading.mask_conventions import VOID
@@ -158,6 +159,23 @@ def complete_labels(cases: Sequence[Case], labels: Labels) -> Labels:
     elif len(labels) == 2 and values == {WHITE} and WHITE not in labels.list_declared_values():
         colours = {0: BLACK_COLOUR, labels.values[1]: WHITE_COLOUR}
     return replace(labels, ignore=void, colours=tuple(sorted(colours.items())))
+
+
+@dataclass(frozen=True)
+class _StoredColours:
+    """The key of a checkpoint's manifest that has the colour of each of its labels' values."""
+
+    label_colours: dict[str, str] | None = None
+
+
+def require_same_colours(labels: Labels, manifest: Manifest, run: Path) -> None:
+    """Refuse to resume a run if its masks' colours would now stand for other labels."""
+    stored = manifest.read_part(_StoredColours).label_colours
+    if stored != labels.to_manifest().get("label_colours"):
+        raise UsageError(
+            f"{run} holds a run in which the masks' colours stood for other labels. Restore its "
+            "--labels to resume it, or choose another --out."
+        )
 
 
 def describe_masks(task: Task) -> list[str]:

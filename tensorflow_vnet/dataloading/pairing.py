@@ -18,7 +18,7 @@ from tensorflow_vnet.imaging.files import dicom, image_files, reading, volumes
 from tensorflow_vnet.imaging.files.reading import FIRST_CHANNEL
 
 ONLY_FOR_TWO_FOLDERS = "--missing-masks is for a folder of scans with a folder of masks."
-_MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt)$", re.I)
+_MASK_ENDING = re.compile(r"[_.-](seg|segmentation|masks?|labels?|gt|(ground_?)?truth)$", re.I)
 _PREDICTION_ENDING = re.compile(r"[_.-](pred|prediction|seg|segmentation|masks?|labels?)$", re.I)
 _SCAN_ENDING = re.compile(r"(_0000|[_.-](image|img))$", re.I)
 _PART_ENDING = re.compile(r"(?<=mask)_\d+$", re.I)

@@ -25,6 +25,7 @@ from tensorflow_vnet.dataloading import (
     cases,
     discovery,
     hold_out,
+    image_tasks,
     layouts,
     spellings,
     whole_scans,
@@ -277,6 +278,8 @@ def select_cases(config: Config, group: ProcessGroup, parent: Manifest | None) -
         original_files = fingerprints.read_file_list(config.out)
 
     task = cases.add_digests(discovery.complete_task(task, regions=config.regions))
+    if config.out and manifest:
+        image_tasks.require_same_colours(task.labels, manifest, config.out)
     chosen = _choose_cases(config, task, manifest, original_files, parent)
     for note in (*chosen.notes, *discovery.describe_labels(task)):
         group.info(note)

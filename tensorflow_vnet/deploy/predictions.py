@@ -21,6 +21,7 @@ from common.run import summaries
 from tensorflow_vnet.config import PROBABILITIES, Config
 from tensorflow_vnet.deploy import review, segmenter
 from tensorflow_vnet.deploy.segmentation import RTSTRUCT_ENDING, Segmentation
+from tensorflow_vnet.deploy.segmented_series import SegmentedSeries
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging import prefetching, time_series
 from tensorflow_vnet.imaging.files import image_files, reading, search, volumes
@@ -166,6 +167,12 @@ def _write_files(
     config: Config, outputs: _Outputs, names: Sequence[str], result: Segmentation, log: Log
 ) -> review.Entry | None:
     """Write a scan's files, and return its part of the review, or None if it is skipped."""
+    if isinstance(result, SegmentedSeries) and len(names) > 1:
+        log.info(
+            f"{names[0]} is a time series, which gets no .seg.nrrd. Where structures overlap, "
+            "--probabilities shows each one whole."
+        )
+        names = names[:1]
     try:
         contents = list(map(result.encode, names))
     except BadFileError as error:

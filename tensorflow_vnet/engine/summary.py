@@ -12,15 +12,7 @@ from tensorflow_vnet.engine.parent_comparison import ParentSummary
 from tensorflow_vnet.engine.scores import SegmentationMetrics
 
 # The console gives the intervals of these scores. The summary and the report have those of all.
-_MAIN_SCORES = (
-    "mean_dice",
-    "dice",
-    "mean_scribble_dice",
-    "scribble_dice",
-    case_scores.RECALL,
-    case_scores.PRECISION,
-    case_scores.FALSE_POSITIVES,
-)
+_MAIN_SCORES = ("mean_dice", "dice", "mean_scribble_dice", "scribble_dice", case_scores.RECALL)
 
 
 def has_scribbles(summary: Summary) -> bool:

@@ -14,7 +14,15 @@ from common.run import resuming
 from tensorflow_vnet import upgrade
 from tensorflow_vnet.commands import check_data
 from tensorflow_vnet.config import Config
-from tensorflow_vnet.dataloading import cases, discovery, layouts, names_file, spellings
+from tensorflow_vnet.dataloading import (
+    cases,
+    discovery,
+    image_tasks,
+    layouts,
+    names_file,
+    spellings,
+)
+from tensorflow_vnet.dataloading.task import parse_labels
 from tensorflow_vnet.imaging import lookalikes
 from tensorflow_vnet.imaging.labels import NO_LABELS
 from tests.tensorflow_vnet.dicom_files import box, write_rtstruct, write_series
@@ -240,6 +248,27 @@ def test_resuming_notices_other_entries_but_not_their_order(tmp_path):
     moved = names_file.read(write_names(tmp_path, "a: [x]\nb: [y]")).synonyms
     with pytest.raises(UsageError, match="b has gained y; a has lost y"):
         spellings.require_unchanged(moved, manifest, tmp_path)
+
+
+def test_resuming_notices_that_colours_have_changed_their_labels(tmp_path):
+    began = parse_labels("#ff0000=a,#00ff00=b")
+    stored = json.loads(json.dumps({"app": "tensorflow_vnet", **began.to_manifest()}))
+    manifest = Manifest.read(stored, tmp_path)
+    image_tasks.require_same_colours(began, manifest, tmp_path)
+    swapped = parse_labels("#00ff00=a,#ff0000=b")
+    with pytest.raises(UsageError, match="colours stood for other labels"):
+        image_tasks.require_same_colours(swapped, manifest, tmp_path)
+
+
+def test_doctor_writes_no_file_of_names_that_would_lose_the_colours(tmp_path):
+    for folder in ("images", "masks"):
+        (tmp_path / folder).mkdir()
+        Image.new("RGB", (8, 8), "red").save(tmp_path / folder / "a.png")
+    folders = {"images": tmp_path / "images", "masks": tmp_path / "masks"}
+    config = Config(**folders, labels="#ff0000=road", names_file=tmp_path / "new.yaml")
+    with pytest.raises(UsageError, match="holds no colours"):
+        check_data.check(config, None)
+    assert not config.names_file.exists()
 
 
 def write_versions(root, *headers):

@@ -127,6 +127,14 @@ def test_a_time_series_of_volumes_is_segmented_frame_by_frame(tmp_path, frame_co
     assert result.volumes_ml["spot"] == pytest.approx(volumes_ml)
 
 
+def test_a_time_series_gets_its_mask_from_a_network_whose_labels_may_overlap(tmp_path):
+    spots = write_series(tmp_path / "cine.nii.gz", 5, "sec")
+    predictor = Predictor(VOLUMES, replace(LABELS, order=(1,)), [lambda batch: batch * 20])
+    out = tmp_path / "out"
+    predictions.write(predictor, WEIGHTS, [tmp_path / "cine.nii.gz"], out, Log(unit="vol"))
+    assert np.array_equal(nibabel.load(out / "cine.nii.gz").dataobj, spots * 255)
+
+
 def test_a_few_channels_are_no_time_series_unless_a_flag_says_so(tmp_path):
     spots = write_series(tmp_path / "brain.nii", 4, "unknown")
     with pytest.raises(UsageError, match=r"4 channels, not 1.*--time-series"):
