@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
@@ -72,7 +73,7 @@ def make_drawer(
         explanation = explain(normalise(pixels[None]))
         class_maps: NDArray[Any] = explanation.heat_map[0].cpu().numpy()
         if shown_classes and item in shown_classes:
-            return class_maps.take(shown_classes[item], axis=0)
+            return np.asarray(class_maps[shown_classes[item]])
         return heat_maps.merge_classes(class_maps, explanation.logits[0].cpu().numpy())
 
     def draw(item: int, image: Image.Image) -> Image.Image:

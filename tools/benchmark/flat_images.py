@@ -1,6 +1,6 @@
 """The Dice of V-Net's `auto` on flat images, beside that of nnU-Net's `2d` in twice the time.
 
-`auto` gets a fraction of its steps, so that its whole command takes about two minutes on two cores.
+`auto` gets a fraction of its steps, so that its whole command takes a few minutes on two cores.
 """
 
 from pathlib import Path

@@ -77,10 +77,10 @@ def plot(file: Path) -> None:
             minutes = [seconds / 60 for seconds, _ in points]
             scores = [score for _, score in points]
             axes.scatter(minutes, scores, label=program.replace("`", ""))
-        axes.set(title=_PANEL_TITLES[name], xlabel="minutes", ylim=(0.7, 1))
+        axes.set(title=_PANEL_TITLES[name], xlabel="minutes", ylim=(0.45, 1.02))
         _, right_edge = axes.get_xlim()
         axes.set_xlim(0, 1.1 * right_edge)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
-        axes.legend(loc="upper left" if name == "imagenette-fast" else "lower left")
+        axes.legend(loc="lower right", fontsize="x-small")
     figure.savefig(file, dpi=100, metadata={"Software": None})
