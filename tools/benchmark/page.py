@@ -82,5 +82,5 @@ def plot(file: Path) -> None:
         axes.set_xlim(0, 1.1 * right_edge)
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.3)
-        axes.legend(loc="lower right", fontsize="x-small")
+        axes.legend(fontsize="x-small")
     figure.savefig(file, dpi=100, metadata={"Software": None})
