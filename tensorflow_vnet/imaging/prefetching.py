@@ -13,9 +13,14 @@ def map_ahead(function: Callable[[Item], Result], items: Sequence[Item]) -> Iter
     if len(items) <= 1:
         yield from map(function, items)
         return
-    with ThreadPoolExecutor(max_workers=1) as worker:
+    worker = ThreadPoolExecutor(max_workers=1)
+    try:
         pending = [worker.submit(function, items[0])]
         for item in items[1:]:
             pending.append(worker.submit(function, item))
             yield pending.pop(0).result()
         yield pending.pop().result()
+    finally:
+        # After an error, the garbage collector may run this in the worker, which cannot wait for
+        # itself.
+        worker.shutdown(wait=False, cancel_futures=True)

@@ -147,6 +147,8 @@ def load_training_batches(
     `world` is the number of ranks.
     """
     assert config.epoch_steps
+    for folder in train.folders:
+        prepared_cases.read_headers(folder)
     threads = min(machine.count_cores(), _MAX_THREADS)
     pending: deque[Future[Batch]] = deque()
     with ThreadPoolExecutor(threads) as pool:

@@ -5,6 +5,9 @@ label, the background first, and says whether the voxel is inside that label, ou
 unknown.
 """
 
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -60,11 +63,32 @@ def write_case(
         np.save(folder / name, np.ascontiguousarray(values))
 
 
-def open_case(folder: Path) -> list[NDArray[Any]]:
-    """Return a saved case's scan, mask and points as memory-mapped arrays."""
+@contextmanager
+def _report_damage(folder: Path) -> Iterator[None]:
     try:
-        return [np.load(folder / name, mmap_mode="r") for name in _FILES]
+        yield
     except (EOFError, OSError, ValueError) as error:
         raise RunError(
             f"the cache was damaged during this run ({error}). Run the command again to go on."
         ) from error
+
+
+@functools.cache
+def read_headers(folder: Path) -> list[dict[str, Any]]:
+    """Return the type, the shape and the offset of each of a saved case's arrays.
+
+    Call this before threads open the case. NumPy parses a header with `ast`, which can crash in
+    Python 3.11 while another thread parses too, as TensorFlow does when it traces.
+    """
+    with _report_damage(folder):
+        arrays = [np.load(folder / name, mmap_mode="r") for name in _FILES]
+    return [
+        {"dtype": array.dtype, "shape": array.shape, "offset": array.offset} for array in arrays
+    ]
+
+
+def open_case(folder: Path) -> list[NDArray[Any]]:
+    """Return a saved case's scan, mask and points as memory-mapped arrays."""
+    headers = zip(_FILES, read_headers(folder), strict=True)
+    with _report_damage(folder):
+        return [np.memmap(folder / name, mode="r", **header) for name, header in headers]

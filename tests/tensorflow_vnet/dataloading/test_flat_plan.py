@@ -1,5 +1,7 @@
 """The plan for images and single slices, and its patches."""
 
+import ast
+import threading
 from dataclasses import replace
 
 import nibabel
@@ -9,7 +11,7 @@ from PIL import Image
 
 from tensorflow_vnet import arguments, upgrade
 from tensorflow_vnet.dataloading import cases, discovery, layouts
-from tensorflow_vnet.dataloading.auto import patches, planning, survey
+from tensorflow_vnet.dataloading.auto import patches, planning, prepared_cases, survey
 
 
 def draw_disc(shape, diameter, seed):
@@ -93,3 +95,17 @@ def test_a_run_from_before_flat_plans_keeps_its_own(tmp_path):
     # A warm start has its parent's kernels, which reach across slices.
     warm = replace(config, origins={})
     assert not planning.plan(warm, task, surveyed.measures).flat
+
+
+def test_the_threads_that_cut_patches_parse_no_headers(tmp_path, monkeypatch):
+    write(tmp_path, [draw_disc((48, 64), 20, seed) for seed in range(3)], (250,), ".nii")
+    config, task, surveyed = plan(tmp_path)
+    train = survey.prepare_cases(config, task, surveyed, show_progress=False)
+    prepared_cases.read_headers.cache_clear()
+    parse = ast.literal_eval
+    threads = set()
+    monkeypatch.setattr(
+        ast, "literal_eval", lambda text: threads.add(threading.current_thread()) or parse(text)
+    )
+    list(patches.load_training_batches(replace(config, epoch_steps=4), train, 0, 0, 1))
+    assert threads == {threading.main_thread()}
