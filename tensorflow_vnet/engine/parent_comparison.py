@@ -126,7 +126,8 @@ def compare(
 def find_clear_loss(comparisons: Mapping[str, Comparison]) -> str | None:
     """Describe the first score in which the network is clearly worse than its parent, if any."""
     for score, comparison in comparisons.items():
-        if comparison.has_lost(_MAX_MEAN_LOSS if score == MEAN else _MAX_LABEL_LOSS):
+        max_loss = _MAX_MEAN_LOSS if score == MEAN else _MAX_LABEL_LOSS
+        if comparison.has_lost(max_loss):
             return f"{score} {comparison}"
     return None
 

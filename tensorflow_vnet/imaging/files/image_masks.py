@@ -110,7 +110,8 @@ def _extract_grey_levels(path: Path, mask: MaskPixels) -> NDArray[Any] | None:
     else:
         red, green, blue = np.moveaxis(shown, 3, 0).astype(np.int32)
         tint = max(np.abs(red - green).max(), np.abs(blue - green).max())
-        if tint > (_MAX_LOSSY_TINT if mask.is_lossy else 0):
+        max_tint = _MAX_LOSSY_TINT if mask.is_lossy else 0
+        if tint > max_tint:
             return None
         levels = green
     if levels.dtype.kind == "f" and not (np.rint(levels) == levels).all():
