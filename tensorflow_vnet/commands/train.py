@@ -18,7 +18,7 @@ from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import relations
 from tensorflow_vnet.dataloading.auto import planning
 from tensorflow_vnet.dataloading.splits import Data
-from tensorflow_vnet.deploy import exporting, inference
+from tensorflow_vnet.deploy import device_arrays, exporting, inference
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.distributed.process_group import LOG_STYLE, ProcessGroup
 from tensorflow_vnet.engine import (
@@ -78,7 +78,8 @@ def _build_predictor(run: TrainingRun, state: State, parent: Parent | None) -> P
     # A run that resumes may have chosen those labels already.
     if run.checkpoint:
         whole_labels = Weights(run.checkpoint.folder, run.checkpoint.manifest).whole_labels
-    return Predictor(state.config, state.data.task.labels, [forward], whole_labels)
+    device = device_arrays.find_device()
+    return Predictor(state.config, state.data.task.labels, [forward], whole_labels, device=device)
 
 
 def _settle_final_network(state: State, starting: Predictor) -> tuple[State, Predictor]:

@@ -14,7 +14,7 @@ from common.run.weights import start_manifest
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading.task import Task
-from tensorflow_vnet.deploy import onnx_engine, original, stored_settings
+from tensorflow_vnet.deploy import device_arrays, onnx_engine, original, stored_settings
 from tensorflow_vnet.deploy.weight_loader import Weights
 from tensorflow_vnet.imaging import resampling
 from tensorflow_vnet.imaging.predictor import Forward, Predictor
@@ -84,7 +84,10 @@ def load_predictor(
     """Return a predictor that averages the networks of `sources`."""
     networks = [_load_forward(config, source, info) for source in sources]
     first = sources[0]
-    return Predictor(config, first.labels, networks, first.choose_whole_labels(config))
+    whole_labels = first.choose_whole_labels(config)
+    is_in_tensorflow = all(source.has_variables for source in sources)
+    device = device_arrays.find_device() if is_in_tensorflow else None
+    return Predictor(config, first.labels, networks, whole_labels, device=device)
 
 
 def to_os_error(error: tf.errors.OpError) -> OSError:

@@ -4,7 +4,7 @@ The *grid* is the network's input shape. A label's *doubt* is one minus the Dice
 own probabilities expect. *Regions* are labels that may overlap.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from common import watchdog
 from common.errors import RunError
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.imaging import grid, precision, resampling, windows
+from tensorflow_vnet.imaging.arrays import HOST, Array, Arrays
 from tensorflow_vnet.imaging.doubt import Doubt
 from tensorflow_vnet.imaging.files.volumes import Volume, turn_between, turn_slices_along
 from tensorflow_vnet.imaging.label_map import LabelMap
@@ -35,6 +36,13 @@ class Prediction(NamedTuple):
     remarks: tuple[str, ...] = ()  # for the user
 
 
+class Device(NamedTuple):
+    """The accelerator on which the networks leave their logits."""
+
+    arrays: Arrays
+    max_sum_bytes: int  # the host sums the windows of a scan that needs more
+
+
 @dataclass(frozen=True)
 class Predictor:
     config: Config
@@ -44,32 +52,33 @@ class Predictor:
     whole_labels: tuple[int, ...] = ()
     # The same networks in bfloat16, if that is quicker. They are tried on each large scan.
     bfloat16_networks: Sequence[Forward] = ()
+    device: Device | None = None
 
-    def _compute_logits(self, volumes: Floats) -> Floats:
+    def _compute_logits(self, volumes: Floats, arrays: Arrays = HOST) -> Array:
         """Return the mean of the networks' logits for a batch."""
         batch = np.ascontiguousarray(volumes)
-        logits, *other_logits = (np.asarray(forward(batch)) for forward in self.networks)
+        logits, *other_logits = (arrays.convert(forward(batch)) for forward in self.networks)
         if other_logits:
             logits = sum(other_logits, start=logits) / len(self.networks)
-        if not np.isfinite(logits).all():
+        if not arrays.are_finite(logits):
             raise RunError(
                 "the network's outputs are not finite, so its training has diverged; earlier "
                 "checkpoints are kept. Start a run with a lower --base-lr."
             )
         return logits
 
-    def _compute_mirrored_logits(self, volumes: Floats) -> Floats:
+    def _compute_mirrored_logits(self, volumes: Floats, arrays: Arrays = HOST) -> Array:
         """Return a batch's logits as predicted from its mirror image along x.
 
         The logits are mirrored back, and those of `config.twins`, such as the kidneys, swap places.
         """
-        logits = self._compute_logits(volumes[:, ::-1])[:, ::-1]
+        logits = self._compute_logits(volumes[:, ::-1], arrays)[:, ::-1]
         if not self.config.twins:
             return logits
         outputs = np.array(self.labels.swap_twins(self.config.twins))
         if self.labels.are_regions:  # the background has no output
             outputs = outputs[1:] - 1
-        return logits[..., outputs]
+        return arrays.select_outputs(logits, outputs)
 
     def __call__(self, volumes: Floats) -> tuple[Floats, Floats]:
         """Return the logits and the probabilities of a batch of scans that are fitted to the grid.
@@ -104,25 +113,31 @@ class Predictor:
             build_map if self.config.probabilities else None,
         )
 
-    def _wrap_for_windows(self) -> windows.Network:
-        """Return the networks in the form that sliding-window inference calls."""
+    def _choose_arrays(self, shape: Sequence[int], window: Sequence[int]) -> Arrays:
+        """Return where to sum a scan's windows: on the networks' device, if that has the room."""
+        sum_bytes = windows.count_sum_bytes(shape, window, self.labels.outputs)
+        if self.device and sum_bytes <= self.device.max_sum_bytes:
+            return self.device.arrays
+        return HOST
 
-        def forward(batch: Floats, is_mirrored: bool) -> Floats:  # noqa: FBT001
+    def _predict_logit_planes(self, prepared: Floats) -> Iterator[Floats]:
+        """Slide the networks over a normalised and resampled scan, and yield its planes' logits."""
+        window = windows.choose_shape(self.config, prepared.shape)
+        arrays = self._choose_arrays(prepared.shape, window)
+
+        def forward(batch: Floats, is_mirrored: bool) -> Array:  # noqa: FBT001
             if is_mirrored:
-                return self._compute_mirrored_logits(batch)
-            return self._compute_logits(batch)
+                return self._compute_mirrored_logits(batch, arrays)
+            return self._compute_logits(batch, arrays)
 
-        def foreground(logits: Floats) -> Floats:
-            return self.labels.compute_foreground_probability(self.labels.to_probabilities(logits))
-
+        foreground = partial(arrays.compute_foreground, self.labels)
         batch_size = 1 if self.config.flat else self.config.batch_size  # its windows are large
-        return windows.Network(forward, foreground, batch_size, self.config.mirror)
+        network = windows.Network(forward, foreground, batch_size, self.config.mirror, arrays)
+        return windows.predict_logit_planes(network, prepared, window)
 
     def compute_window_logits(self, prepared: Floats) -> Floats:
         """Return all logits of a small scan that is already normalised and resampled."""
-        window = windows.choose_shape(self.config, prepared.shape)
-        planes = windows.predict_logit_planes(self._wrap_for_windows(), prepared, window)
-        return np.stack(list(planes))
+        return np.stack(list(self._predict_logit_planes(prepared)))
 
     def _choose_precision(self, prepared: Floats) -> tuple["Predictor", tuple[str, ...]]:
         """Return the predictor to run a scan's windows with, and a remark if bfloat16 fails."""
@@ -152,9 +167,7 @@ class Predictor:
         with watchdog.suspend_timeout():
             prepared = resampling.prepare_scan(self.config, scan.voxels, scan.spacing)
         chosen, remarks = self._choose_precision(prepared)
-        logits = windows.predict_logit_planes(
-            chosen._wrap_for_windows(), prepared, windows.choose_shape(self.config, prepared.shape)
-        )
+        logits = chosen._predict_logit_planes(prepared)
 
         def is_foreground(probabilities: Floats) -> NDArray[np.bool_]:
             return self.labels.compute_foreground_probability(probabilities) >= 0.5

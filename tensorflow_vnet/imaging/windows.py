@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from common import watchdog
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.imaging import prefetching
+from tensorflow_vnet.imaging.arrays import HOST, Array, Arrays
 
 Floats = NDArray[np.float32]
 Window = tuple[int, ...]  # along each axis, its index among the windows
@@ -35,10 +36,11 @@ _MAX_FLAT_SIDE = 1024
 
 
 class Network(NamedTuple):
-    forward: Callable[[Floats, bool], Floats]  # a batch's logits; if True, by its mirror image
-    foreground: Callable[[Floats], Floats]  # from logits to the probability of any label
+    forward: Callable[[Floats, bool], Array]  # a batch's logits; if True, by its mirror image
+    foreground: Callable[[Array], Array]  # from logits to the probability of any label
     batch_size: int = 1
     mirror: bool = False
+    arrays: Arrays = HOST  # where the logits lie, and are summed
 
 
 class _Span(NamedTuple):
@@ -46,11 +48,6 @@ class _Span(NamedTuple):
 
     voxels: slice
     weights: Floats
-
-
-class _PlaneSums(NamedTuple):
-    weighted_logits: Floats  # output, y, z
-    weights: Floats  # y, z
 
 
 def _spread_starts(size: int, side: int, step_share: float) -> list[int]:
@@ -96,6 +93,18 @@ def count(shape: Sequence[int], patch: Sequence[int]) -> int:
     return math.prod(map(len, _find_starts(shape, patch)))
 
 
+def _bound_open_planes(shape: Sequence[int], patch: Sequence[int]) -> tuple[int, ...]:
+    """Return a shape that holds the unfinished planes: those of two layers of the cover at most."""
+    return (min(shape[0], 2 * patch[0]), *shape[1:3])
+
+
+def count_sum_bytes(shape: Sequence[int], patch: Sequence[int], outputs: int) -> int:
+    """Return the most memory that the sums of a scan's logits and weights take."""
+    padded_shape = np.maximum(shape[:3], patch).tolist()
+    voxels = math.prod(_bound_open_planes(padded_shape, patch))
+    return voxels * (outputs + 1) * np.dtype(np.float32).itemsize
+
+
 def _make_spans(starts: list[int], side: int) -> list[_Span]:
     """Return the windows along one axis, with Gaussian weights that sum to 1 at every voxel."""
     offsets = np.arange(side) - (side - 1) / 2
@@ -130,9 +139,8 @@ class _Accumulator:
         self._network = network
         self._spans_by_axis = list(map(_make_spans, _find_starts(scan.shape[:3], patch), patch))
         self._has_hint = np.zeros(scan.shape[:3], bool)
-        self._sums_by_x: dict[int, _PlaneSums] = {}
-        self._first_open_x = 0
-        self._blank_logits: dict[bytes, Floats] = {}  # of the last blank window, by its value
+        self._blank_logits: dict[bytes, Array] = {}  # of the last blank window, by its value
+        self.sums = network.arrays.create_sums(_bound_open_planes(scan.shape, patch))
 
     def _get_spans(self, window: Window) -> list[_Span]:
         return [spans[index] for spans, index in zip(self._spans_by_axis, window, strict=True)]
@@ -140,11 +148,11 @@ class _Accumulator:
     def _get_box(self, window: Window) -> tuple[slice, ...]:
         return tuple(span.voxels for span in self._get_spans(window))
 
-    def _compute_weights(self, window: Window) -> Floats:
-        x, y, z = (span.weights for span in self._get_spans(window))
-        return np.asarray(x[:, None, None] * y[:, None] * z)
+    def _compute_weights(self, window: Window, arrays: Arrays) -> Array:
+        x, y, z = (arrays.convert(span.weights) for span in self._get_spans(window))
+        return x[:, None, None] * y[:, None] * z
 
-    def _run_blank(self, values: Floats) -> Floats:
+    def _run_blank(self, values: Floats) -> Array:
         """Return the logits of a window of one value, such as air.
 
         The last result is kept, and is used again for the next window of the same value.
@@ -156,7 +164,7 @@ class _Accumulator:
             self._blank_logits = {key: self._network.forward(values[None], is_mirrored)[0]}
         return self._blank_logits[key]
 
-    def _run(self, windows: Sequence[Window], *, mirrored: bool) -> Iterator[tuple[Window, Floats]]:
+    def _run(self, windows: Sequence[Window], *, mirrored: bool) -> Iterator[tuple[Window, Array]]:
         """Yield each window with its logits: the blank ones first, then the others in batches.
 
         With `mirrored`, the logits are predicted from the mirror images, and no window counts as
@@ -170,7 +178,7 @@ class _Accumulator:
             else:
                 yield window, self._run_blank(values)
 
-        def run_batch(batch_windows: Sequence[Window]) -> Floats:
+        def run_batch(batch_windows: Sequence[Window]) -> Array:
             batch = np.stack([self._scan[self._get_box(window)] for window in batch_windows])
             return self._network.forward(batch, mirrored)
 
@@ -182,16 +190,6 @@ class _Accumulator:
             yield from zip(batch_windows, logits, strict=True)
             watchdog.heartbeat()
 
-    def _open_plane(self, x: int, outputs: int) -> _PlaneSums:
-        """Return the sums of a plane, which start at zero."""
-        if x not in self._sums_by_x:
-            shape = self._scan.shape[1:3]
-            self._sums_by_x[x] = _PlaneSums(
-                weighted_logits=np.zeros((outputs, *shape), np.float32),
-                weights=np.zeros(shape, np.float32),
-            )
-        return self._sums_by_x[x]
-
     def add(
         self, windows: Sequence[Window], *, mirrored: bool = False, leave_hints: bool = False
     ) -> None:
@@ -200,31 +198,21 @@ class _Accumulator:
         `mirrored` predicts from their mirror images. `leave_hints` records where they see any
         label.
         """
-        for window, logits in self._run(windows, mirrored=mirrored):
-            xs, ys, zs = self._get_box(window)
-            by_output = np.moveaxis(logits, -1, 0).copy()  # NumPy is slow along a short last axis
+        arrays = self._network.arrays
+        for window, window_logits in self._run(windows, mirrored=mirrored):
+            box = self._get_box(window)
+            logits = arrays.copy(window_logits)
             if leave_hints:
-                foreground = self._network.foreground(np.moveaxis(by_output, 0, -1))
-                self._has_hint[xs, ys, zs] |= foreground > _HINT_PROBABILITY
-            weights = self._compute_weights(window)
-            by_output *= weights
-            for offset, x in enumerate(range(xs.start, xs.stop)):
-                sums = self._open_plane(x, outputs=logits.shape[-1])
-                sums.weighted_logits[:, ys, zs] += by_output[:, offset]
-                sums.weights[ys, zs] += weights[offset]
+                hints = self._network.foreground(logits) > _HINT_PROBABILITY
+                self._has_hint[box] |= np.asarray(hints)
+            weights = self._compute_weights(window, arrays)
+            logits *= weights[..., None]
+            self.sums.add(box, logits, weights)
 
     def has_weight_at_hint(self, window: Window) -> bool:
         """Return whether a window has enough weight at any hint to be worth running."""
         hints = self._has_hint[self._get_box(window)]
-        return bool(hints.any() and self._compute_weights(window)[hints].max() > _MIN_WEIGHT)
-
-    def finish_planes(self, end_x: int) -> Iterator[Floats]:
-        """Yield the mean logits of the open planes before `end_x`, and free their sums."""
-        for x in range(self._first_open_x, end_x):
-            sums = self._sums_by_x.pop(x)
-            np.divide(sums.weighted_logits, sums.weights, out=sums.weighted_logits)
-            yield np.moveaxis(sums.weighted_logits, 0, -1)
-        self._first_open_x = end_x
+        return bool(hints.any() and self._compute_weights(window, HOST)[hints].max() > _MIN_WEIGHT)
 
 
 def _slide(network: Network, scan: Floats, patch: Sequence[int]) -> Iterator[Floats]:
@@ -248,7 +236,7 @@ def _slide(network: Network, scan: Floats, patch: Sequence[int]) -> Iterator[Flo
         accumulator.add([window for window in near_hints if window not in cover])
         if network.mirror:
             accumulator.add(near_hints, mirrored=True)
-        yield from accumulator.finish_planes(next_x_starts[x_index])
+        yield from accumulator.sums.finish_planes(next_x_starts[x_index])
 
 
 def _pad_to_window(scan: Floats, patch: Sequence[int]) -> tuple[Floats, tuple[slice, ...]]:
