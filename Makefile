@@ -3,6 +3,7 @@
 # make test-release [APP=paddle_resnet] [DEVICE=cuda] [DATA=FOLDER]
 # make test-cluster [APP=paddle_resnet] [DATA=FOLDER]    make lint    make results
 # make benchmark [ONLY="resnet50 gc"] [DATA=FOLDER] [EARLIER=CHECKOUT]
+# make device-report APP=paddle_resnet [DEVICE=cuda] [DATA=FOLDER] [OUT=FILE]
 # make lock [APP=paddle_resnet] [UPGRADE=1]
 # make image APP=paddle_resnet [VARIANT=cuda] [BASE=IMAGE] [ENGINE=podman] [BUILD_FLAGS=...]
 SHELL := bash
@@ -21,7 +22,7 @@ EXTRAS_mindspore_slb := requirements-oracle.txt
 
 # What is checked besides an app, where its libraries are. The peers are written in PyTorch.
 TYPED_paddle_resnet := prepare_images
-TYPED_tensorflow_vnet := tools/*.py tools/benchmark
+TYPED_tensorflow_vnet := tools/*.py tools/benchmark tools/device_report
 TYPED_pytorch_fixres_npu := tools/peers
 
 # Horovod has an environment of its own, which takes about ten minutes to compile.
@@ -42,6 +43,7 @@ APP_SUITES := $(filter $(APP),$(LONGEST_FIRST)) $(filter-out $(LONGEST_FIRST),$(
 suites = $(APP_SUITES) $(if $(filter-out test-cluster,$(1)),common)
 
 .PHONY: test test-common test-release test-release-common test-cluster lint lock results benchmark image
+.PHONY: device-report
 
 # Goes on past a failing suite, and ends with a line for each.
 test test-release test-cluster:
@@ -88,6 +90,10 @@ results:
 benchmark:
 	@python=$$($(call python,$(firstword $(APP)))) && \
 	"$$python" -m tools.benchmark $(ONLY) && "$$python" -m tools.results
+
+# The script reads the other variables from its environment, and its default device is cuda.
+device-report:
+	@bash tools/device_report.sh "$(APP)"
 
 image:
 	@bash tools/image.sh "$(APP)" "$(VARIANT)" $(BUILD_FLAGS)

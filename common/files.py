@@ -83,14 +83,16 @@ def require_writable(path: Path, flag: str = "--out") -> None:
         ) from error
 
 
-def require_replaceable(path: Path, is_our_content: Callable[[bytes], bool]) -> None:
+def require_replaceable(
+    path: Path, is_our_content: Callable[[bytes], bool], flag: str = "--out"
+) -> None:
     """Like `require_writable`, and refuse to replace a file that this command did not write.
 
     `is_our_content` takes an existing file's bytes, and says whether this command wrote them.
     """
-    require_writable(path)
+    require_writable(path, flag)
     if path.exists() and not is_our_content(path.read_bytes()):
-        raise UsageError(f"{path} was not written by this command. Choose another --out.")
+        raise UsageError(f"{path} was not written by this command. Choose another {flag}.")
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""make results: writes the tables in docs/results.md from recipes/ and results/, and its plot."""
+"""make results: writes the docs' tables from recipes/ and results/, and the plot."""
 
 import json
 import re
@@ -13,9 +13,11 @@ from common.run import verdict
 from common.run.summary_record import Summary
 from tools.benchmark import page as benchmark
 from tools.benchmark.comparisons import FLOWERS, SCANS
+from tools.device_report import page as device_reports
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "results.md"
+HARDWARE_PAGE = ROOT / "docs" / "hardware.md"
 HEADER = ("App", "Command", "Score", "Ours", "Figure", "Source", "Verdict", "Minutes")
 # Patterns of the scores to show where a recipe states no figure. A run's first score picks one.
 _SHOWN_BY_FIRST_SCORE = {"balanced_accuracy": "balanced_accuracy|top1", "mean_ap": "mean_ap"}
@@ -154,18 +156,31 @@ def format_recipes_not_run() -> str:
     return "\n".join(f"- `{app}`: {', '.join(entries)}" for app, entries in entries_by_app.items())
 
 
-def format_page() -> str:
-    """Return docs/results.md, with each part between two `make results` comments written anew."""
-    parts = {kind: format_results(kind) for kind in verdict.REACHED}
-    parts["not run"] = format_recipes_not_run()
-    parts["peers"] = _format_markdown_table(benchmark.HEADER, benchmark.build_table())
+def _fill_page(page: Path, parts: Mapping[str, str]) -> str:
+    """Return a page's text, with each part between two `make results` comments written anew."""
 
     def fill(match: re.Match[str]) -> str:
         return f"{match['start']}\n{parts[match['name']]}\n{match['end']}"
 
-    return _GENERATED_PART.sub(fill, PAGE.read_text(encoding="utf-8"))
+    return _GENERATED_PART.sub(fill, page.read_text(encoding="utf-8"))
+
+
+def format_page() -> str:
+    """Return docs/results.md with current tables."""
+    parts = {kind: format_results(kind) for kind in verdict.REACHED}
+    parts["not run"] = format_recipes_not_run()
+    parts["peers"] = _format_markdown_table(benchmark.HEADER, benchmark.build_table())
+    return _fill_page(PAGE, parts)
+
+
+def format_hardware_page() -> str:
+    """Return docs/hardware.md with a current table of the device reports."""
+    rows = device_reports.build_table()
+    table = _format_markdown_table(device_reports.HEADER, rows) if rows else "There are none yet."
+    return _fill_page(HARDWARE_PAGE, {"devices": table})
 
 
 if __name__ == "__main__":
     write_text(PAGE, format_page())
+    write_text(HARDWARE_PAGE, format_hardware_page())
     benchmark.plot(PAGE.with_name("accuracy-against-time.png"))

@@ -91,6 +91,17 @@ def list_gpus() -> list[Gpu]:
     return []
 
 
+def read_driver_version(device: str) -> str | None:
+    """Return the whole version of the driver for "cuda" or "npu", if the vendor's tool names it."""
+    match = None
+    if device == "cuda":
+        match = re.search(r"^(\d+\.[\d.]+)$", _query_gpus("driver_version"), re.MULTILINE)
+    elif device == "npu":
+        _, printed = _run_tool("npu-smi", "info")
+        match = re.search(r"Version: *(\d\S*)", printed)
+    return match[1] if match else None
+
+
 def has_kernels_for(cuda: int | None, capability: tuple[int, int]) -> bool:
     """Return whether a build for that major version of CUDA runs on a GPU of that capability.
 

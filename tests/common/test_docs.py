@@ -19,6 +19,11 @@ def test_the_results_table_is_current():
     assert "`imagenet-amp` [0.7693]" in results.format_recipes_not_run()
 
 
+def test_the_list_of_device_reports_is_current():
+    page = results.HARDWARE_PAGE.read_text(encoding="utf-8")
+    assert results.format_hardware_page() == page, "run: make results"
+
+
 def test_only_a_vendors_own_recipe_says_reproduced_and_every_figure_names_its_data():
     assert "reproduced" in results.format_results("published")
     assert "reproduced" not in results.format_results("baseline")
