@@ -43,7 +43,7 @@ class Arrays(Protocol):
         """Return each voxel's probability of any label."""
 
     def create_sums(self, shape: Sequence[int]) -> Sums:
-        """Return empty sums. `shape` is the most planes that are open at once, and their y and z."""
+        """Return empty sums. `shape` holds all planes that are open at once."""
 
 
 class _HostSums:
