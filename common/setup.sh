@@ -6,6 +6,7 @@
 #   environment: NAME       if named first, it takes requirements.txt's place, in .venv-NAME
 #   compiles: PACKAGE       that one is built against the others, with "variables: NAME=VALUE ..."
 #   library: FILE PACKAGE   a system library that the wheels do not bring, and Debian's package of it
+#   check: SCRIPT           beside the file; it fails, and says why, if the machine lacks something
 
 # shellcheck source=common/pip.sh
 source "$(dirname "${BASH_SOURCE[0]}")/pip.sh"
@@ -23,7 +24,7 @@ reprise_fact() { sed -n "s/^# $1: //p" "$2" | tr -d '\r'; }
 
 # Stops before anything is downloaded.
 reprise_check_machine() {
-    local file=$1 venv=$2 platform platforms size free
+    local file=$1 venv=$2 platform platforms check size free
     platform="$(uname -s)-$(uname -m)"
     platforms=$(reprise_fact platforms "$file")
     if [[ -n $platforms && " $platforms " != *" $platform "* ]]; then
@@ -34,6 +35,8 @@ reprise_check_machine() {
         reprise_fail "$file compiles a package, which needs g++ and make" \
             "(Debian, Ubuntu: apt install g++ make python3-dev)."
     fi
+    check=$(reprise_fact check "$file")
+    [[ -z $check ]] || bash "$(dirname "$file")/$check" || exit
     size=$(reprise_fact size "$file")
     free=$(df -Pm "$(dirname "$venv")" | awk 'NR == 2 { print $4 }')
     if ((free < ${size% MB} + 0)); then

@@ -8,7 +8,8 @@ ARG VARIANT=cpu
 ARG PIP_NO_INDEX
 ARG PIP_FIND_LINKS
 COPY common/setup.sh common/python.sh common/uv.sh common/pip.sh common/image.sh /reprise/common/
-COPY tensorflow_vnet/requirements*.txt tensorflow_vnet/constraints*.txt /reprise/tensorflow_vnet/
+COPY tensorflow_vnet/requirements*.txt tensorflow_vnet/constraints*.txt \
+    tensorflow_vnet/check_horovod.sh /reprise/tensorflow_vnet/
 RUN files='' && case $VARIANT in \
     cpu) ;; \
     cuda) files=requirements-gpu.txt ;; \
