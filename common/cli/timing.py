@@ -1,5 +1,6 @@
 """The benchmark command's method: interleaved timing of loops, and the table of their speeds."""
 
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -43,24 +44,47 @@ def time_steps(steps: Iterator[object], count: int, wait: Callable[[], None]) ->
 
 
 def time_interleaved(
-    loops: Mapping[str, Loop], config: BenchmarkConfig, wait: Callable[[], None], settle: int = 1
+    loops: Mapping[str, Loop],
+    config: BenchmarkConfig,
+    wait: Callable[[], None],
+    settle: int = 1,
+    *,
+    workers: int = 1,
 ) -> dict[str, list[float]]:
     """Return the seconds of each timed step, by the name of its loop.
 
     The loops take turns in several rounds, so that a change in the machine's speed affects them
-    alike. Each turn begins with `settle` untimed steps, which fill or empty the loader's queue.
-    `wait` synchronises the device.
+    alike. `wait` synchronises the device. Each turn starts its loop anew and takes `settle` untimed
+    steps, which should be as many as the loader prepares ahead. `workers` is the number of batches
+    that the loader works on at once. Both numbers must be the same on all ranks.
     """
-    round_count = min(config.benchmark_steps, _MAX_ROUNDS)
-    rounds = np.array_split(range(config.benchmark_steps), round_count)
+    # The warm-up is a turn of its own. While a first step compiles, the loader fills its queue,
+    # and those batches would then hide that it cannot keep up.
+    warm_up_count = max(config.benchmark_warmup_steps, 1 if settle else 0)
+    for loop in loops.values():
+        with closing(loop()) as steps:
+            time_steps(steps, warm_up_count, wait)
+
     seconds: dict[str, list[float]] = {name: [] for name in loops}
-    for round_index, timed_steps in enumerate(rounds):
-        untimed_count = max(settle, config.benchmark_warmup_steps) if round_index == 0 else settle
+    for timed_count in _divide_into_turns(config.benchmark_steps, settle, workers):
         for name, loop in loops.items():
             with closing(loop()) as steps:
-                time_steps(steps, untimed_count, wait)
-                seconds[name] += time_steps(steps, len(timed_steps), wait)
+                time_steps(steps, settle, wait)
+                seconds[name] += time_steps(steps, timed_count, wait)
     return seconds
+
+
+def _divide_into_turns(step_count: int, settle: int, workers: int) -> list[int]:
+    """Return the number of timed steps in each turn. They add up to at least `step_count`.
+
+    Workers that start together deliver in bursts, of one batch each. A turn is a whole number of
+    bursts, since a part of one takes as long as all of it. Where there are enough steps, it is no
+    shorter than its untimed start.
+    """
+    burst_count = math.ceil(step_count / workers)
+    min_bursts_per_turn = max(1, math.ceil(settle / workers))
+    turn_count = min(max(1, burst_count // min_bursts_per_turn), _MAX_ROUNDS)
+    return [len(bursts) * workers for bursts in np.array_split(range(burst_count), turn_count)]
 
 
 def _measure_cpu_seconds() -> float:
@@ -71,10 +95,11 @@ def _measure_cpu_seconds() -> float:
     return time.process_time() + sum(times.user + times.system for times in children)
 
 
-def measure_rate_per_core(loop: Loop, per_step: int, settle: int = 4) -> float:
+def measure_rate_per_core(loop: Loop, per_step: int, settle: int = 4, *, workers: int = 1) -> float:
     """Return a loader's samples for each second of CPU time, in all its threads and processes.
 
     Each step of `loop` loads `per_step` samples. The first `settle` steps are not measured.
+    `workers` is the number of batches that the loader works on at once.
     """
     with closing(loop()) as steps:
         time_steps(steps, settle, lambda: None)
@@ -83,8 +108,8 @@ def measure_rate_per_core(loop: Loop, per_step: int, settle: int = 4) -> float:
         min_count = 4 * settle  # several times what the loader may have prepared ahead
         count = 0
         while count < min_count or time.perf_counter() < end:
-            time_steps(steps, 1, lambda: None)
-            count += 1
+            time_steps(steps, workers, lambda: None)  # a whole burst, with a batch of each worker
+            count += workers
         return count * per_step / (_measure_cpu_seconds() - before)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import mindspore as ms
 
 from common.cli import timing
+from common.distributed.collectives import broadcast_from_main
 from common.images.splits import ImageData
 from common.logging import Log
 from mindspore_slb import resolve
@@ -62,8 +63,13 @@ def _time_training(config: Config, group: ProcessGroup, data: ImageData, log: Lo
         "model": lambda: (take_step(*batch) for batch in itertools.repeat(first_batch)),
         "whole": lambda: (take_step(*batch) for batch in load_batches()),
     }
-    seconds = timing.time_interleaved(loops, config, wait_for_device)
-    images_per_core = timing.measure_rate_per_core(load_batches, config.batch_size)
+    # All ranks must take the same steps, also on machines with other numbers of cores.
+    workers = int(broadcast_from_main(group, loader.count_workers(config, data.train)))
+    ahead = workers + loader.PREFETCHED_BATCHES
+    seconds = timing.time_interleaved(loops, config, wait_for_device, ahead, workers=workers)
+    images_per_core = timing.measure_rate_per_core(
+        load_batches, config.batch_size, ahead, workers=workers
+    )
     if config.profile:
         timing.profile(log, loops["whole"], wait_for_device, tracing.trace, is_main=group.is_main)
     peak_bytes = None if group.device == "cpu" else ms.runtime.max_memory_allocated()

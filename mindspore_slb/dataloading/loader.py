@@ -28,7 +28,17 @@ Sampler = Callable[[], Iterable[list[Sample]]]
 Batch = tuple[NDArray[Any], NDArray[Any]]  # the images, and their labels or a teacher's targets
 
 _MAX_WORKERS = 12
-_PREFETCHED_BATCHES = 2
+PREFETCHED_BATCHES = 2
+
+
+def count_workers(config: Config, split: Split) -> int:
+    """Return the number of threads that load batches: --workers, or else a share of the cores."""
+    if config.workers:
+        return config.workers
+    if isinstance(split, cifar.CifarSplit) and config.image_size <= CIFAR_SIDE:
+        return 1  # these images need no decoding and no enlarging
+    cores_per_process = machine.count_cores() // config.nproc
+    return min(max(cores_per_process, 1), _MAX_WORKERS)
 
 
 class _BatchSource:
@@ -55,7 +65,7 @@ class _BatchSource:
 
         Pillow and NumPy release the GIL for most of that work.
         """
-        workers = self._count_workers()
+        workers = count_workers(self.config, self.split)
         pool = ThreadPoolExecutor(workers)
         pending: deque[Future[Batch]] = deque()
         try:
@@ -70,15 +80,6 @@ class _BatchSource:
             raise
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-
-    def _count_workers(self) -> int:
-        """Return the number of threads that load batches: --workers, or else a share of cores."""
-        if self.config.workers:
-            return self.config.workers
-        if isinstance(self.split, cifar.CifarSplit) and self.config.image_size <= CIFAR_SIDE:
-            return 1  # these images need no decoding and no enlarging
-        cores_per_process = machine.count_cores() // self.config.nproc
-        return min(max(cores_per_process, 1), _MAX_WORKERS)
 
     def _load_batch(self, samples: list[Sample]) -> Batch:
         """Return the samples' normalised crops, and their labels or else the teacher's targets."""
@@ -100,7 +101,7 @@ def open_dataset(
     MindSpore wraps any error of the loading in a RuntimeError. If an image is unreadable, our own
     error, which names the file, is raised in place of that.
     """
-    ds.config.set_prefetch_size(_PREFETCHED_BATCHES)
+    ds.config.set_prefetch_size(PREFETCHED_BATCHES)
     source = _BatchSource(config, split, sampler, length, teacher)
     try:
         yield ds.GeneratorDataset(

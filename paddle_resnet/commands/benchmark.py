@@ -24,7 +24,7 @@ from common.metrics import summarise_latency
 from common.run.training_state import TrainingState
 from paddle_resnet import resolve
 from paddle_resnet.config import Config
-from paddle_resnet.dataloading.loader import Batch, Loader
+from paddle_resnet.dataloading.loader import BATCHES_AHEAD, Batch, Loader
 from paddle_resnet.deploy.weight_loader import WeightSource
 from paddle_resnet.distributed import process_group
 from paddle_resnet.distributed.process_group import ProcessGroup
@@ -122,8 +122,12 @@ def run(request: Config, group: ProcessGroup) -> None:
             "model": _create_bare_loop(config, len(data.classes), next(load_forever())),
             "whole": lambda: _train_forever(trainer, load_forever()),
         }
-        seconds = timing.time_interleaved(loops, config, group.wait_for_device)
-        rate_per_core = timing.measure_rate_per_core(loops["input"], config.batch_size)
+        seconds = timing.time_interleaved(
+            loops, config, group.wait_for_device, BATCHES_AHEAD, workers=loader.batch_threads
+        )
+        rate_per_core = timing.measure_rate_per_core(
+            loops["input"], config.batch_size, workers=loader.batch_threads
+        )
         python_seconds = getattr(loader.decoder, "python_seconds", None)  # only with DALI
         if python_seconds:
             milliseconds = statistics.median(python_seconds) * 1000

@@ -16,7 +16,7 @@ from paddle_resnet.dataloading.plain import PlainDecoder
 from paddle_resnet.distributed import devices
 from paddle_resnet.distributed.process_group import ProcessGroup
 
-_BATCHES_AHEAD = 2
+BATCHES_AHEAD = 2
 
 
 class Batch(NamedTuple):
@@ -50,10 +50,11 @@ class Loader:
 
             self.decoder = DaliDecoder(config, image_pool, group.gpu)
             # Python prepares one batch while DALI decodes another.
-            self._batch_pool = ThreadPoolExecutor(2)
+            self.batch_threads = 2
         else:
             self.decoder = PlainDecoder(config, image_pool)
-            self._batch_pool = ThreadPoolExecutor(1)
+            self.batch_threads = 1
+        self._batch_pool = ThreadPoolExecutor(self.batch_threads)
 
     def load_batches(
         self, split: Split, sample_lists: Iterable[list[Sample]]
@@ -67,7 +68,7 @@ class Loader:
                     self.decoder.prepare(split)
                 decoding = self._batch_pool.submit(self.decoder.decode, split, samples)
                 pending.append((samples, decoding))
-                if len(pending) > _BATCHES_AHEAD:
+                if len(pending) > BATCHES_AHEAD:
                     yield self._finish_batch(split, *pending.popleft())
             while pending:
                 yield self._finish_batch(split, *pending.popleft())

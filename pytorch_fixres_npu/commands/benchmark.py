@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from common.cli import timing
+from common.distributed.collectives import broadcast_from_main
 from common.errors import UsageError
 from common.images import classification
 from common.logging import Log
@@ -75,11 +76,17 @@ def run(request: Config, group: ProcessGroup) -> None:
         if config.baseline:
             loops["baseline"] = stack.enter_context(baseline.open_loop(config, group, data))
 
+        # All ranks must take the same steps, also on machines with other numbers of cores.
+        workers = int(broadcast_from_main(group, workers))
         # The batches that the workers have loaded ahead would flatter the loader's time.
         untimed_batches = 2 * loader.BATCHES_AHEAD * workers
-        seconds = timing.time_interleaved(loops, config, device.wait, untimed_batches)
+        workers = max(workers, 1)  # without any, the rank loads its batches itself
+        seconds = timing.time_interleaved(
+            loops, config, device.wait, untimed_batches, workers=workers
+        )
+        skipped_batches = max(untimed_batches, _FEWEST_SKIPPED_BATCHES)
         rate_per_core = timing.measure_rate_per_core(
-            load_batches, config.batch_size, max(untimed_batches, _FEWEST_SKIPPED_BATCHES)
+            load_batches, config.batch_size, skipped_batches, workers=workers
         )
         if config.profile:
             timing.profile(log, loops["whole"], device.wait, tracing.trace, is_main=group.is_main)

@@ -53,7 +53,7 @@ def run(requested: Config, group: ProcessGroup) -> None:
             "whole": train_on_batches,
         }
         wait = timed_loops.wait_for_device
-        seconds = timing.time_interleaved(loops, config, wait)
+        seconds = timing.time_interleaved(loops, config, wait, loader.PREFETCHED_BATCHES)
         rate_per_core = timing.measure_rate_per_core(load_batches_endlessly, config.batch_size)
         if config.profile:
             timing.profile(log, train_on_batches, wait, profiling.trace, is_main=group.is_main)

@@ -20,7 +20,7 @@ from common.images.tuning.augmentation import Augmentation
 from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 
-_PREFETCHED_BATCHES = 2
+PREFETCHED_BATCHES = 2
 
 # Pixels and labels. After mixup or CutMix the labels are a tuple: the first ones, the second ones,
 # and the weights of the second ones.
@@ -77,7 +77,7 @@ def load_batches(
     dataset = dataset.map(load_example, tf.data.AUTOTUNE)
     if is_training and augmentation.mixes:  # by mixup or CutMix
         dataset = _mix_images(dataset, samples, augmentation, config.batch_size)
-    dataset = dataset.batch(batch_size, drop_remainder=True).prefetch(_PREFETCHED_BATCHES)
+    dataset = dataset.batch(batch_size, drop_remainder=True).prefetch(PREFETCHED_BATCHES)
     try:
         for batch in dataset:
             watchdog.heartbeat()  # shows that this process does not hang

@@ -13,11 +13,13 @@ import numpy as np
 import tensorflow as tf
 
 from common.cli import timing
+from common.distributed.collectives import broadcast_from_main
 from common.logging import SUMMARY_STEP
 from common.metrics import summarise_latency
 from tensorflow_vnet import resolve
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import discovery, layouts, splits
+from tensorflow_vnet.dataloading.auto import patches
 from tensorflow_vnet.dataloading.cases import Batch
 from tensorflow_vnet.dataloading.splits import Split
 from tensorflow_vnet.dataloading.task import Task, require_tests
@@ -70,9 +72,12 @@ def run(request: Config, group: ProcessGroup) -> None:
     counts: Any = SimpleNamespace(
         benchmark_steps=config.warmup_steps, benchmark_warmup_steps=_UNTIMED_STEPS
     )
-    seconds = timing.time_interleaved(loops, counts, _wait_for_device)
+    threads = patches.count_threads() if config.uses_patches else 1
+    # All ranks must take the same steps, also on machines with other numbers of cores.
+    threads = int(broadcast_from_main(group, threads))
+    seconds = timing.time_interleaved(loops, counts, _wait_for_device, threads, workers=threads)
     # The volumes that the input pipeline loads in a second of CPU time.
-    per_core = timing.measure_rate_per_core(loops["input"], config.batch_size)
+    per_core = timing.measure_rate_per_core(loops["input"], config.batch_size, workers=threads)
     if config.profile:
         timing.profile(log, loops["whole"], _wait_for_device, tracing.trace, is_main=group.is_main)
     peak_memory = None

@@ -139,6 +139,11 @@ def _make_batch(config: Config, train: SurveyedCases, number: int) -> Batch:
     return np.stack(scans), np.stack(masks)
 
 
+def count_threads() -> int:
+    """Return the number of threads that make batches, each a whole one."""
+    return min(machine.count_cores(), _MAX_THREADS)
+
+
 def load_training_batches(
     config: Config, train: SurveyedCases, epoch: int, rank: int, world: int, first: int = 0
 ) -> Iterator[Batch]:
@@ -149,7 +154,7 @@ def load_training_batches(
     assert config.epoch_steps
     for folder in train.folders:
         prepared_cases.read_headers(folder)
-    threads = min(machine.count_cores(), _MAX_THREADS)
+    threads = count_threads()
     pending: deque[Future[Batch]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for step in range(epoch * config.epoch_steps + first, (epoch + 1) * config.epoch_steps):
