@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 
 
 def _switch_on(variable: str) -> bool:

@@ -70,7 +70,7 @@ def _compute_checksum(stored: Mapping[str, Any]) -> str:
 def _is_intact(stored: Mapping[str, Any]) -> bool:
     """Return whether a manifest's content matches its checksum.
 
-    The first release wrote no checksum. Its manifests count as intact if they lack no key.
+    Release 0.1 wrote no checksum. Its manifests count as intact if they lack no key.
     """
     if _CHECKSUM_KEY in stored:
         return bool(stored[_CHECKSUM_KEY] == _compute_checksum(stored))

@@ -88,7 +88,7 @@ reprise_is_installed() {
     done
 }
 
-# Refuses a folder that this script did not make. The first release left no marker, only a stamp.
+# Refuses a folder that this script did not make. Release 0.1 left no marker, only a stamp.
 reprise_check_owner() {
     local venv=$1 stamps=("$1"/installed-requirements*.txt)
     [[ -e $venv && -n $(ls -A "$venv") ]] || return 0

@@ -3,7 +3,7 @@
 This module has the rules that apps share. What only one app knows is in that app's `upgrade.py`,
 which imports no framework, and has the two functions of `AppUpgrade`.
 
-Format 1 had two revisions. The first release wrote no `revision` key and no checksum.
+Format 1 had two revisions. Release 0.1 wrote no `revision` key and no checksum.
 """
 
 import importlib
@@ -95,7 +95,7 @@ def _upgrade_shared_keys(stored: Mapping[str, Any], app: str) -> dict[str, Any]:
         if section in stored:
             upgraded[section] = upgrade_settings(stored[section], app)
     if "settings" in stored:
-        # Format 1 also scored examples that the weights had trained on. Its first release did not
+        # Format 1 also scored examples that the weights had trained on. Release 0.1 did not
         # recompute batch normalisation's statistics after a short training.
         upgraded["settings"]["score_seen"] = True
         upgraded["settings"]["recalibrate_short"] = not _is_of_first_release(stored)
@@ -122,7 +122,7 @@ def upgrade_classifier(
 
     reading = stored.get("reading")  # how image files are decoded
     if not reading:
-        # The first release dropped an image's transparency, and the second drew it on white.
+        # Release 0.1 dropped an image's transparency, and 0.2 drew it on white.
         alpha = "drop" if _is_of_first_release(stored) else "white"
         reading = {"alpha": alpha, "pixel_range": None}
     upgraded["reading"] = reading | {"is_literal": True}
@@ -141,7 +141,7 @@ def to_pixel_scale(values: Iterable[float], scale: float = 1 / 255) -> list[floa
 
 
 def is_whole_without_checksum(stored: Mapping[str, Any]) -> bool:
-    """Return whether a manifest is a complete one of the first release, which had no checksum."""
+    """Return whether a manifest is a complete one of release 0.1, which had no checksum."""
     if stored["format_version"] > 1 or "revision" in stored:
         return False
     if not stored.keys() >= _KEYS_TO_USE_WEIGHTS:

@@ -210,7 +210,7 @@ def _redivide(request: Request, index: Index, manifest: Manifest | None) -> Inde
     """
     if not manifest or not stored_runs.was_divided_by_file(manifest) or request.is_for_an_index:
         return None
-    # Two listings are tried: today's with no validation split, and the first release's.
+    # Two listings are tried: today's with no validation split, and release 0.1's.
     undivided = [row._replace(split="train") if row.split == "val" else row for row in index.rows]
     for listed in (
         replace(index, rows=undivided),

@@ -26,7 +26,7 @@ def build_trainer(
     optimizer = optimizers.create_optimizer(config, steps_per_epoch)
     input_shape = (config.training_image_size, config.training_image_size, 3)
     trainer = parallel.Trainer(backbone, optimizer, classifier, input_shape)
-    # Runs of the first release summed the replicas' gradients, but averaged those of one replica's
+    # Runs of release 0.1 summed the replicas' gradients, but averaged those of one replica's
     # micro-batches. The factor turns the trainer's mean over all micro-batches into that.
     if config.averages_micro_batches:
         trainer.micro_batch_factor = replicas_per_copy

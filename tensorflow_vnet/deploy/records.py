@@ -28,7 +28,7 @@ class Regions:
 
 @dataclass(frozen=True)
 class HeldOut:
-    trained: list[str] | None = None  # digests of the training scans, in the first release only
+    trained: list[str] | None = None  # digests of the training scans, in release 0.1 only
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The manifests of each app's demo in format 1, as release ad50220 wrote them, read today."""
+"""The manifests of each app's demo in format 1, as release 0.2 wrote them, read today."""
 
 import importlib
 import json

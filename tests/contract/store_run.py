@@ -2,7 +2,7 @@
 
     python -m tests.contract.store_run APP CHECKOUT NUMBER
 
-The release in CHECKOUT trains for two epochs on the data of the first release's archive. The
+The release in CHECKOUT trains for two epochs on the data of release 0.1's archive. The
 archive gets the run as it was after one epoch, and the losses that the release found.
 """
 
@@ -21,7 +21,7 @@ STORED = Path(__file__).with_name("stored")
 DATA = "my data"
 RECIPE = "tiny.yaml"
 SCORES = "scores.json"
-# Changes to the first release's recipes that keep an archive small.
+# Changes to release 0.1's recipes that keep an archive small.
 SMALLER = {
     "tensorflow_vnet": {"base_width": 4},
     "mindspore_slb": {"search": "latent", "optimizer": "AdamW"},

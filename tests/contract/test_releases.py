@@ -13,8 +13,9 @@ from common.metrics import flatten_scores
 from tests.contract.conftest import UNDER_TEST
 from tests.contract.driver import ROOT, Command, checkpoints, summary
 from tests.contract.test_readmes import write_photos, write_scans
+from tools.releases import COMMITS
 
-RELEASES = ("fe96e6a", "ad50220", "bac9d7d")
+RELEASES = list(COMMITS)
 # Flags in the spellings of those releases.
 OWN_DATA = "--recipe own-data --data photos --budget 0.2"
 PLANNED = {
@@ -22,11 +23,11 @@ PLANNED = {
     "mindspore_slb": f"{OWN_DATA} --train-image-size 32",
     "tensorflow_vnet": "--recipe auto --data all --epochs 3 --epoch-steps 3",
 }
-CASES = [(app, commit, "--recipe demo") for app in UNDER_TEST for commit in RELEASES]
+CASES = [(app, release, "--recipe demo") for app in UNDER_TEST for release in RELEASES]
 CASES += [
-    (app, commit, PLANNED[app.name])
+    (app, release, PLANNED[app.name])
     for app in UNDER_TEST
-    for commit in RELEASES[1:]
+    for release in RELEASES[1:]
     if app.name in PLANNED
 ]
 
@@ -43,13 +44,13 @@ def assert_segmenter_agrees(export, call_release, home):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize(("app", "commit", "flags"), CASES, ids=lambda v: getattr(v, "name", v))
-def test_a_releases_run_is_scored_exported_and_resumed(app, commit, flags, tmp_path):
+@pytest.mark.parametrize(("app", "release", "flags"), CASES, ids=lambda v: getattr(v, "name", v))
+def test_a_releases_run_is_scored_exported_and_resumed(app, release, flags, tmp_path):
     def call(*words, root=ROOT):
         same_kernels = {"MKL_DEBUG_CPU_TYPE": "5"}  # as the releases chose, so that all round alike
         return Command(app, words, tmp_path, same_kernels, root=root).finish(seconds=900).out
 
-    source = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+    source = subprocess.check_output(["git", "archive", COMMITS[release]], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(source)) as archive:
         archive.extractall(tmp_path / "release", filter="data")
     (write_photos if app.kind.score == "top1" else write_scans)(tmp_path)

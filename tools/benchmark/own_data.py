@@ -15,6 +15,7 @@ from common import machine
 from common.errors import RunError, UsageError, show
 from common.run.run_folder import require_summary
 from common.scratch import scratch_folder
+from tools import releases
 from tools.benchmark.accuracy import REPEATS, TIMM_SCORE, Run, build_rows, time_until_score
 from tools.benchmark.commands import FIXRES, build_peer, build_training
 from tools.benchmark.programs import Command, Program
@@ -51,11 +52,11 @@ def find_earlier_checkout() -> Path | None:
 
 
 def name_checkout(checkout: Path) -> str:
-    """Return the checkout's name in the table, which is its commit if it is a clone."""
+    """Return the checkout's name in the table, which is its release or commit if it is a clone."""
     if not (checkout / ".git").exists():
         return "an earlier release of ours"
     git = ["git", "-C", str(checkout), "rev-parse", "--short", "HEAD"]
-    return f"our commit `{subprocess.check_output(git, text=True).strip()}`"
+    return releases.name_commit(subprocess.check_output(git, text=True).strip())
 
 
 def time_training(name: str, command: Command) -> Run:

@@ -185,7 +185,7 @@ def _migrate(request: Request, run: Path) -> Index | None:
     assert manifest
     index = stored_runs.rebuild_from_file_list(run, request.data, manifest)
     if index is None:
-        # Only the first release listed no files, and its runs are read with `score_seen` on.
+        # Only release 0.1 listed no files, and its runs are read with `score_seen` on.
         return _migrate_first_release(request) if manifest.settings["score_seen"] else None
     # The calibration split was made of whole groups, so the groups must be found again.
     has_calibration_split = any(map(manifest.settings.get, ("keep_probe", "calibrate")))
@@ -197,7 +197,7 @@ def _migrate(request: Request, run: Path) -> Index | None:
 
 
 def _migrate_first_release(request: Request) -> Index | None:
-    """Rebuild the index of a run of the first release, which stored no list of its files.
+    """Rebuild the index of a run of release 0.1, which stored no list of its files.
 
     Return None if the run's validation split cannot be reproduced.
     """

@@ -1,6 +1,6 @@
 """The one migration of earlier releases' data: it turns a run without an index into one.
 
-Most such runs list their files, and the others get the list that the first release would make. No
+Most such runs list their files, and the others get the list that release 0.1 would make. No
 other code knows how a release has found or divided images.
 """
 
@@ -81,7 +81,7 @@ def _decode_labels(code: str, classes: Sequence[str]) -> tuple[str, ...]:
 
 
 def rebuild_from_file_list(run: Path, root: Path, manifest: Manifest) -> Index | None:
-    """Return the index of a run that lists its files, or None for one of the first release."""
+    """Return the index of a run that lists its files, or None for one of release 0.1."""
     listed = fingerprints.read_file_list(run)
     if not listed:
         return None
@@ -102,7 +102,7 @@ def rebuild_from_file_list(run: Path, root: Path, manifest: Manifest) -> Index |
 
 
 def _list_as_first_release(root: Path, folder: str, split: str, classes: list[str]) -> list[Row]:
-    """List a split's class folders as the first release did: without HEIF or hidden files."""
+    """List a split's class folders as release 0.1 did: without HEIF or hidden files."""
     suffixes = tuple(EXTENSIONS - HEIF_EXTENSIONS)
     known = NameIndex(classes)
     rows = []
@@ -114,7 +114,7 @@ def _list_as_first_release(root: Path, folder: str, split: str, classes: list[st
 
 
 def rebuild_from_folders(root: Path, manifest: Manifest) -> Index:
-    """Return the class folders as the first release listed them, before it held any images out."""
+    """Return the class folders as release 0.1 listed them, before it held any images out."""
     classes = drop_unused(manifest.classes)
     # Without a folder train/, the class folders lie in the root itself.
     split_folders = {"train": ""} | plain_folders.find_split_folders(root)

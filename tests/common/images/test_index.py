@@ -23,6 +23,7 @@ from common.images.reading import survey
 from paddle_resnet.config import Config
 from prepare_images import cli, preparation
 from tests.pictures import begin, in_this_process, load, tree
+from tools.releases import COMMITS
 
 NAMES = [f"{label}/{label}{number}.png" for label in ("cat", "dog") for number in range(10)]
 
@@ -259,13 +260,15 @@ def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
     with tarfile.open(Path(__file__).with_name("stored-runs.tar.xz")) as archive:
         archive.extractall(folder, filter="data")
+    for release in ("0.1", "0.2", "0.3"):  # the archive names each folder by the release's commit
+        (folder / COMMITS[release]).rename(folder / release)
     return folder
 
 
-RUNS = [f"{r}/{n}" for r in ("fe96e6a", "ad50220", "bac9d7d") for n in ("patients", "mice", "flat")]
+RUNS = [f"{release}/{n}" for release in ("0.1", "0.2", "0.3") for n in ("patients", "mice", "flat")]
 
 
-@pytest.mark.parametrize("name", [*RUNS, "ad50220/shards", "bac9d7d/shards", "bac9d7d/tagged"])
+@pytest.mark.parametrize("name", [*RUNS, "0.2/shards", "0.3/shards", "0.3/tagged"])
 def test_a_stored_run_resumes_on_its_own_split_and_then_has_an_index(stored, tmp_path, name):
     run = shutil.copytree(stored / name, tmp_path / "run")
     manifest = checkpoints.find_manifest(run)
@@ -282,7 +285,7 @@ def test_a_stored_run_resumes_on_its_own_split_and_then_has_an_index(stored, tmp
         assert (run / "index.csv").exists()
 
 
-@pytest.mark.parametrize("name", [*RUNS, "ad50220/shards", "bac9d7d/shards"])
+@pytest.mark.parametrize("name", [*RUNS, "0.2/shards", "0.3/shards"])
 def test_a_stored_run_is_scored_on_its_own_split(stored, name):
     flags = {"val_labels": stored / "data/flat.txt"} if name.endswith("flat") else {}
     data = load(stored / "data" / Path(name).name, False, checkpoint=stored / name, **flags)
@@ -290,9 +293,9 @@ def test_a_stored_run_is_scored_on_its_own_split(stored, name):
 
 
 def test_an_old_record_is_exported_without_its_ids(stored, tmp_path):
-    seen.carry(stored / "bac9d7d/patients", tmp_path)
+    seen.carry(stored / "0.3/patients", tmp_path)
     guesses = seen.digest_each(f"group patient{number}" for number in range(15))
-    old = next((stored / "bac9d7d/patients").rglob(seen.FILE)).read_bytes()
+    old = next((stored / "0.3/patients").rglob(seen.FILE)).read_bytes()
     assert any(guess.tobytes() in old for guess in guesses)
     assert not any(guess.tobytes() in (tmp_path / seen.FILE).read_bytes() for guess in guesses)
 
