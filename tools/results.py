@@ -12,13 +12,14 @@ from common.metrics import flatten_scores, is_lower_better
 from common.run import verdict
 from common.run.summary_record import Summary
 from tools.benchmark import page as benchmark
+from tools.benchmark.commands import FIXRES
 from tools.benchmark.comparisons import FLOWERS, SCANS
 from tools.device_report import page as device_reports
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "results.md"
 HARDWARE_PAGE = ROOT / "docs" / "hardware.md"
-HEADER = ("App", "Command", "Score", "Ours", "Figure", "Source", "Verdict", "Minutes")
+HEADER = ("App", "Command", "Data", "Score", "Ours", "Expected", "Source", "Verdict", "Minutes")
 # Patterns of the scores to show where a recipe states no figure. A run's first score picks one.
 _SHOWN_BY_FIRST_SCORE = {"balanced_accuracy": "balanced_accuracy|top1", "mean_ap": "mean_ap"}
 _SHOWN_OTHERWISE = r"dice\.|top1"
@@ -27,6 +28,20 @@ _GENERATED_PART = re.compile(
 )
 # For the name of a run's data folder, the --dataset that downloads it.
 _DOWNLOADS = dict([FLOWERS, SCANS], imagenette="imagenette-subset", cifar10="cifar10-subset")
+# For the name of a run's data folder, what the page calls that set, where the two differ.
+_SET_NAMES = {
+    "Task04_Hippocampus": "hippocampus",
+    "Dataset027_ACDC": "acdc",
+    "head_neck_ct": "head-neck",
+}
+# The app, recipe and data of the runs that `make benchmark` repeats. Only its table shows them, so
+# that a recipe has one score and one time.
+_BENCHMARKED = {
+    (FIXRES, "own-data", "flowers"),
+    (FIXRES, "own-data", "eurosat"),
+    (FIXRES, "own-data", "pcb"),
+    (FIXRES, "imagenette-fast", "imagenette"),
+}
 
 
 class Recipe(NamedTuple):
@@ -72,9 +87,9 @@ def read_recipes() -> Iterator[Recipe]:
 
 
 def _format_command(summary: Summary) -> str:
-    """Return the run's command, with a download in the place of its folder where there is one."""
+    """Return the run's command, with a download or DIR in the place of its data's folder."""
     download = _DOWNLOADS.get(str(summary.data))
-    data_flag = f"--dataset {download}" if download else f"--data {summary.data}"
+    data_flag = f"--dataset {download}" if download else "--data DIR"
     command = summary.command.removeprefix("bash run.sh ")
     command = re.sub(r"--data \S+", data_flag, command)
     return re.sub(r" --out \S+", "", command)
@@ -90,7 +105,7 @@ def _choose_score_names(recipe: Recipe, scores: Mapping[str, float]) -> list[str
 
 
 def _format_comparison(expected: verdict.Expected | None, summary: Summary) -> list[str]:
-    """Return the cells Figure, Source and Verdict."""
+    """Return the cells Expected, Source and Verdict."""
     if expected is None:
         return ["", "", ""]
     figures = ", ".join(f"{value:g}" for value in expected.metrics.values())
@@ -116,6 +131,7 @@ def _make_row(recipe: Recipe, summary: Summary) -> list[str]:
     return [
         f"`{recipe.app}`",
         f"`{_format_command(summary)}`",
+        f"`{_SET_NAMES.get(str(summary.data), summary.data)}`",
         ", ".join(names),
         ", ".join(values),
         *_format_comparison(recipe.expected, summary),
@@ -135,8 +151,10 @@ def format_results(kind: str = "published") -> str:
     """
     rows = []
     for recipe in read_recipes():
-        if recipe.kind == kind:
-            rows += [_make_row(recipe, summary) for summary in recipe.summaries]
+        for summary in recipe.summaries:
+            is_benchmarked = (recipe.app, recipe.name, summary.data) in _BENCHMARKED
+            if recipe.kind == kind and not is_benchmarked:
+                rows.append(_make_row(recipe, summary))
     return _format_markdown_table(HEADER, rows)
 
 

@@ -6,12 +6,13 @@ from functools import cache
 
 import pytest
 
+import common
 from common.cli import recipes, self_test
 from common.deploy import predict
 from prepare_images.options import Options as PrepareOptions
 from tensorflow_vnet.commands import predict_export
 from tests.common import documented
-from tools import results
+from tools import releases, results
 
 
 def test_the_results_table_is_current():
@@ -31,6 +32,14 @@ def test_only_a_vendors_own_recipe_says_reproduced_and_every_figure_names_its_da
         if expected := recipes.read_yaml(file).get("expected"):
             assert expected["data"], file
             assert expected["kind"] == "baseline" or expected["link"].startswith("https://"), file
+
+
+def test_the_manual_names_releases_by_number_and_the_changelog_has_each():
+    changelog = (results.ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
+    current = common.__version__.rpartition(".")[0]
+    assert set(re.findall(r"^## (.*)", changelog, re.MULTILINE)) == {current, *releases.COMMITS}
+    text = changelog + "".join(page.read_text("utf-8") for page in documented.shared_pages())
+    assert [commit for commit in releases.COMMITS.values() if commit in text] == []
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -2,14 +2,16 @@
 
 import json
 import math
+import re
 import statistics
 from pathlib import Path
 from typing import Any
 
+from tools import releases
 from tools.benchmark.comparisons import COMPARISONS
 from tools.benchmark.programs import ROOT
 
-HEADER = ("Work", "Peer", "Measure", "Ours against the peer")
+HEADER = ("Work", "Peer", "Ours as a multiple of the peer's", "Our score and the peer's")
 RESULTS = ROOT / "results"
 _PANEL_TITLES = {
     "own-data": "Flowers, top-1",
@@ -18,6 +20,11 @@ _PANEL_TITLES = {
     "imagenette-fast": "Imagenette, top-1",
     "auto": "Hippocampus, Dice",
 }
+# The table of baselines has this recipe's one score and time.
+_OMITTED_PEER = "our recipe `imagenette`"
+# The networks of this comparison have hardly trained, so their scores say nothing of the methods.
+_TIMED_ONLY = "predict"
+_STORED_COMMIT = re.compile(r"our commit `(\w+)`")
 _PANELS_IN_A_ROW = 3
 _PANEL_WIDTH = 3.6  # inches
 _PANEL_HEIGHT = 3
@@ -29,24 +36,39 @@ def _read_results() -> dict[str, Any]:
     return {name: json.loads(file.read_bytes()) for name, file in files.items() if file.exists()}
 
 
-def _format_outcome(row: dict[str, Any]) -> str:
-    """Return a row's last cell: the two scores, or a ratio with its range."""
-    if "scores" in row:
-        return " against ".join(f"{score:.4f}" for score in row["scores"])
-    text = f"{row['median']:.2f} times"
+def _name_program(stored_name: str) -> str:
+    """Return a program's name on the page, where the commit of a release becomes its number."""
+    return _STORED_COMMIT.sub(lambda match: releases.name_commit(match[1]), stored_name)
+
+
+def _format_scores(row: dict[str, Any]) -> str:
+    our_score, peer_score = row["scores"]
+    return f"{row['measure']} {our_score:.4f} against {peer_score:.4f}"
+
+
+def _format_ratio(row: dict[str, Any]) -> str:
+    """Return the median ratio of a row's measure, with its range."""
+    bound = "under " if row.get("is_upper_bound") else ""
+    text = f"{row['measure']} {bound}{row['median']:.2f}"
     if row["lowest"] < row["highest"]:
         text += f" ({row['lowest']:.2f} to {row['highest']:.2f})"
-    if row.get("is_upper_bound"):
-        return f"under {text}; the peer was stopped below our score"
     return text
 
 
 def build_table() -> list[list[str]]:
-    """Return the cells of each row under `HEADER`."""
+    """Return the cells under `HEADER`, with one line for all measures of a work and a peer."""
     table = []
-    for result in _read_results().values():
+    for comparison, result in _read_results().items():
+        rows_by_pair: dict[tuple[str, str], list[dict[str, Any]]] = {}
         for row in result["rows"]:
-            table.append([row["work"], row["peer"], row["measure"], _format_outcome(row)])
+            if row["peer"] != _OMITTED_PEER:
+                rows_by_pair.setdefault((row["work"], row["peer"]), []).append(row)
+        for (work, peer), rows in rows_by_pair.items():
+            ratios = [_format_ratio(row) for row in rows if "scores" not in row]
+            scores = [_format_scores(row) for row in rows if "scores" in row]
+            if comparison == _TIMED_ONLY:
+                scores = []
+            table.append([work, _name_program(peer), ", ".join(ratios), ", ".join(scores)])
     return table
 
 
@@ -74,9 +96,11 @@ def plot(file: Path) -> None:
     for number, (name, result) in enumerate(results.items(), start=1):
         axes = figure.add_subplot(rows, columns, number)
         for program, points in _extract_points(name, result["measured"]).items():
+            if program == _OMITTED_PEER:
+                continue
             minutes = [seconds / 60 for seconds, _ in points]
             scores = [score for _, score in points]
-            axes.scatter(minutes, scores, label=program.replace("`", ""))
+            axes.scatter(minutes, scores, label=_name_program(program).replace("`", ""))
         axes.set(title=_PANEL_TITLES[name], xlabel="minutes", ylim=(0.45, 1.02))
         _, right_edge = axes.get_xlim()
         axes.set_xlim(0, 1.1 * right_edge)
