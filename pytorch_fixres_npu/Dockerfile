@@ -27,6 +27,8 @@ ENV PYTHON=/opt/venv/bin/python USER=reprise HOME=/tmp \
     REPRISE_CACHE=/work/.cache/reprise HF_HOME=/work/.cache/huggingface
 # Also for a program that imports these libraries without Reprise.
 ENV ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1
+# nvJPEG reaches a GPU's hardware decoder through libnvcuvid, which a container gets only with video.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
 USER 1000:1000
 WORKDIR /work
 ENTRYPOINT ["bash", "/reprise/pytorch_fixres_npu/run.sh"]

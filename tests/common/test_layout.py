@@ -26,6 +26,12 @@ def test_an_image_gets_every_folder_of_source(package):
     assert [f for f in folders if not any(fnmatch(f, pattern) for pattern in let_in)] == []
 
 
+@pytest.mark.parametrize("app", ["paddle_resnet", "pytorch_fixres_npu"])
+def test_an_image_that_decodes_on_the_gpu_asks_for_the_drivers_decoder(app):
+    lines = (ROOT / app / "Dockerfile").read_text().splitlines()
+    assert "ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video" in lines
+
+
 def test_common_names_no_app():
     files = ROOT.glob("common/**/*.py")
     assert [(f.name, app) for f in files for app in APPS if app in f.read_text()] == []
