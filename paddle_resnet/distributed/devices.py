@@ -22,6 +22,7 @@ from paddle_resnet.distributed import extras
 _MKL_AVX2 = "5"
 _MKL_AVX512 = "7"
 _GLOG_ERRORS_ONLY = "2"
+_VOLTA = (7, 0)  # the lowest compute capability at which Paddle's AMP uses float16
 
 
 def count_local_ranks() -> int:
@@ -96,12 +97,27 @@ def count_gpus_for(config: Config) -> int:
     return count_gpus() if device == "cuda" else 0
 
 
+def _require_float16(gpu_count: int) -> None:
+    """Refuse --amp if one of the first `gpu_count` GPUs is too old. Paddle would only warn."""
+    import paddle
+
+    for gpu in range(gpu_count):
+        major, minor = paddle.device.cuda.get_device_capability(gpu)
+        if (major, minor) < _VOLTA:
+            raise UsageError(
+                f"--amp needs Volta or later: on GPU {gpu}, whose compute capability is "
+                f"{major}.{minor}, Paddle would stay in float32. Leave it out."
+            )
+
+
 def choose_device(config: Config) -> str:
-    """Return "cuda" or "cpu", and refuse settings that need more GPUs than there are."""
+    """Return "cuda" or "cpu", and refuse settings that need more or later GPUs than there are."""
     gpus = 0 if config.device == "cpu" else count_gpus()
     if gpus:
         if config.nproc > gpus:
             raise UsageError(f"--nproc {config.nproc} needs as many GPUs, and {gpus} are visible.")
+        if config.amp:
+            _require_float16(config.nproc)
         return "cuda"
     if config.device == "cuda":
         raise UsageError(f"--device cuda: {accelerators.explain_missing_gpu(describe_build())}")

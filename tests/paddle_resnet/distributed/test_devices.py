@@ -33,12 +33,38 @@ def test_a_failure_of_the_compiler_names_the_way_round_it(run, tiny, monkeypatch
     assert "ENABLE_CINN_IN_DY2ST=0" in run(f"train {tiny}", status=2)
 
 
+def pretend_gpus(monkeypatch, cuda, *capabilities):
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle.version, "cuda", lambda: cuda)
+    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: len(capabilities))
+    monkeypatch.setattr(
+        paddle.device.cuda, "get_device_capability", lambda gpu=0: capabilities[gpu]
+    )
+
+
+@pytest.mark.parametrize("capability", [(6, 0), (6, 1), (7, 0), (8, 6)])
+def test_amp_is_refused_just_where_paddle_would_stay_in_float32(monkeypatch, capability):
+    from paddle.amp.auto_cast import _is_gpu_float16_supported
+
+    pretend_gpus(monkeypatch, "12.6", capability)
+    assert devices.choose_device(Config()) == "cuda"
+    if _is_gpu_float16_supported():
+        assert devices.choose_device(Config(amp=True)) == "cuda"
+    else:
+        with pytest.raises(UsageError, match="--amp needs Volta"):
+            devices.choose_device(Config(amp=True))
+
+
+def test_amp_is_checked_on_each_gpu_in_use(monkeypatch):
+    pretend_gpus(monkeypatch, "12.6", (8, 0), (6, 1))
+    assert devices.choose_device(Config(amp=True)) == "cuda"
+    with pytest.raises(UsageError, match=r"GPU 1, whose compute capability is 6\.1"):
+        devices.choose_device(Config(amp=True, nproc=2))
+
+
 def test_a_v100_is_not_chosen_by_the_cuda_13_build(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", nvidia_smi(tmp_path, "580.65.06", "7.0"))
-    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
-    monkeypatch.setattr(paddle.version, "cuda", lambda: "13.0")
-    monkeypatch.setattr(paddle.device.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(paddle.device.cuda, "get_device_capability", lambda _: (7, 0))
+    pretend_gpus(monkeypatch, "13.0", (7, 0))
     assert devices.choose_device(Config()) == "cpu"
     with pytest.raises(UsageError, match="requirements-cu126"):
         devices.choose_device(Config(device="cuda"))
