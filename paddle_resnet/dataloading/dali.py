@@ -3,7 +3,7 @@
 A crop depends on the image's size. For the training split, the size of each intact JPEG is known
 beforehand, so DALI reads those files itself. Python reads all other images, and hands over their
 bytes. An `item` is an image's index in its split, and a `Sample` is an item with the seed of its
-random crop.
+random crop. Only an image's *window* is decoded: its crop, with the margin that resizing reads.
 """
 
 import io
@@ -31,6 +31,7 @@ _Size = Sequence[int]  # the width and height of the upright image
 _UNKNOWN_SIZE = (0, 0)
 _NO_CONTENT = np.zeros(1, np.uint8)  # stands in for the bytes of a file that DALI reads itself
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)  # the EXIF values that exchange width and height
+_SPARE_PIXELS = 2  # around a window, since a JPEG's colours are interpolated from their neighbours
 _TIMED_BATCHES = 16
 _ERROR_CHARACTERS = 300  # DALI's messages are long, and end with the cause
 
@@ -41,8 +42,10 @@ class _Feeds(NamedTuple):
     path: NDArray[np.uint8]
     content: list[NDArray[np.uint8]]
     is_read_by_dali: NDArray[np.bool_]  # from `path`; otherwise the file is in `content`
-    crop_start: NDArray[np.float32]  # top, left
-    crop_end: NDArray[np.float32]  # bottom, right
+    window_start: NDArray[np.int32]  # top, left
+    window_end: NDArray[np.int32]  # bottom, right
+    crop_start: NDArray[np.float32]  # top, left, from the window's start
+    crop_end: NDArray[np.float32]  # bottom, right, from the window's start
     mirror: NDArray[np.int32]
 
 
@@ -65,7 +68,14 @@ def _build_pipeline(config: Config, gpu: int | None) -> Any:
         if is_read_by_dali:  # DALI decides this for each image
             encoded = fn.io.file.read(path, dont_use_mmap=True)
         device = "cpu" if gpu is None else "mixed"  # DALI's name for decoding onto the GPU
-        decoded = fn.decoders.image(encoded, device=device, output_type=types.RGB)
+        decoded = fn.decoders.image_slice(
+            encoded,
+            start=fn.external_source(name="window_start"),
+            end=fn.external_source(name="window_end"),
+            axis_names="HW",
+            device=device,
+            output_type=types.RGB,
+        )
         resized = fn.resize(
             decoded,
             size=[config.image_size, config.image_size],
@@ -117,6 +127,22 @@ def _read_image(split: Split, item: int, known_size: _Size) -> _EncodedImage:
     bitmap = io.BytesIO()
     upright.save(bitmap, "BMP")
     return _EncodedImage(bitmap.getvalue(), upright.size)
+
+
+def _compute_windows(
+    crop_start: NDArray[np.float32], crop_end: NDArray[np.float32], sizes: list[_Size], side: int
+) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Return the start and the end of the pixels that resizing each crop to `side` reads.
+
+    All four arrays have a row for each image, and a column each for the vertical and the
+    horizontal. The antialiasing filter reaches half an output pixel beyond the crop.
+    """
+    output_pixel = (crop_end - crop_start) / side  # its height and width, in the image's pixels
+    margin = output_pixel / 2 + _SPARE_PIXELS
+    image_end = np.fliplr(sizes)
+    start = np.maximum(np.floor(crop_start - margin), 0)
+    end = np.minimum(np.ceil(crop_end + margin), image_end)
+    return start.astype(np.int32), end.astype(np.int32)
 
 
 def _encode_paths(split: Split, items: list[int]) -> NDArray[np.uint8]:
@@ -186,12 +212,19 @@ class DaliDecoder:
             for sample, (width, height) in zip(samples, sizes, strict=True)
         ]
         left, top, right, bottom = np.array([crop.box for crop in crops], np.float32).T
+        crop_start = np.column_stack([top, left])
+        crop_end = np.column_stack([bottom, right])
+        window_start, window_end = _compute_windows(
+            crop_start, crop_end, sizes, self._config.image_size
+        )
         feeds = _Feeds(
             path=_encode_paths(split, items),
             content=contents,
             is_read_by_dali=is_read_by_dali,
-            crop_start=np.column_stack([top, left]),
-            crop_end=np.column_stack([bottom, right]),
+            window_start=window_start,
+            window_end=window_end,
+            crop_start=(crop_start - window_start).astype(np.float32),
+            crop_end=(crop_end - window_start).astype(np.float32),
             mirror=np.array([crop.mirror for crop in crops], np.int32),
         )
         return feeds, reading_seconds

@@ -73,6 +73,53 @@ def test_both_loaders_read_the_awkward_files(real_data, training):
     assert_loaders_agree(real_data / "awkward", training)
 
 
+@pytest.fixture(scope="module")
+def noisy_jpegs(tmp_path_factory):
+    """Large and sharp enough that a window's edge, or one pixel's shift, would show."""
+    folder = tmp_path_factory.mktemp("noisy")
+    noise = np.random.default_rng(0).integers(0, 256, (203, 301, 3), dtype=np.uint8)
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        Image.fromarray(noise).save(
+            folder / f"{orientation}.jpg",
+            exif=exif,
+            subsampling=orientation % 3,
+            progressive=orientation % 2,
+        )
+    return folder
+
+
+@needs_dali
+@pytest.mark.parametrize("side", [16, 256])  # the crops shrink, or grow
+@pytest.mark.parametrize("training", [False, True])
+def test_dali_decodes_only_a_window_and_gets_the_same_pixels(
+    noisy_jpegs, monkeypatch, side, training
+):
+    from paddle_resnet.dataloading import dali
+
+    shares = []
+    compute_windows = dali._compute_windows
+
+    def note_shares(crop_start, crop_end, sizes, side):
+        start, end = compute_windows(crop_start, crop_end, sizes, side)
+        shares.extend(np.prod(end - start, axis=1) / np.prod(sizes, axis=1))
+        return start, end
+
+    def take_whole_images(crop_start, crop_end, sizes, side):
+        return np.zeros((len(sizes), 2), np.int32), np.int32([(h, w) for w, h in sizes])
+
+    size = {"image_shape": (3, side, side), "image_size": side, "resize_short": side * 8 // 7}
+    monkeypatch.setattr(dali, "_compute_windows", note_shares)
+    from_windows, _ = load(noisy_jpegs, training, loader="dali", **size)
+    monkeypatch.setattr(dali, "_compute_windows", take_whole_images)
+    from_whole_images, _ = load(noisy_jpegs, training, loader="dali", **size)
+
+    assert np.mean(shares) < 0.65
+    levels = np.abs(from_windows - from_whole_images) * DEVIATION[:, None, None] * 255
+    assert levels.max() < 1.01 and levels.mean() < 0.01  # rounding
+
+
 def test_validation_is_a_resize_then_a_centre_crop(tmp_path):
     draw_image().save(tmp_path / "a.png")
     resized = np.asarray(draw_image().resize((53, 36), Image.Resampling.BILINEAR))
