@@ -37,6 +37,18 @@ from paddle_resnet.modeling import resnet
 _LEARNING_RATE = 1e-3  # small enough that the weights stay finite
 
 
+def _take_timed_images(config: Config, group: ProcessGroup, train: Split) -> Split:
+    """Return as many random training images as the timed steps need, the same on every rank.
+
+    DALI needs the size of each image in its split. A benchmark's index has none, and reading all of
+    a large set for them would take far longer than the timing.
+    """
+    steps = config.benchmark_warmup_steps + config.benchmark_steps
+    count = steps * config.batch_size * group.size
+    shuffled_items = order.draw_epoch_order(len(train), config.seed, epoch=0)
+    return train.take(shuffled_items[:count])
+
+
 def _draw_samples_forever(
     config: Config, group: ProcessGroup, split: Split, *, augment: bool
 ) -> Iterator[list[order.Sample]]:
@@ -102,6 +114,7 @@ def run(request: Config, group: ProcessGroup) -> None:
     with resolve.resolve_benchmark(request, group) as (config, data_description):
         process_group.check_memory(config, group)
         data = classification.load_for_training(config, group, scoring=False)
+        train = _take_timed_images(config, group, data.train)
         loader = Loader(config, group)
         log.info(
             f"Timing {config.model} at {config.image_size} px on {group.size} x "
@@ -110,8 +123,8 @@ def run(request: Config, group: ProcessGroup) -> None:
         )
 
         def load_forever() -> Generator[Batch, None, None]:
-            samples = _draw_samples_forever(config, group, data.train, augment=True)
-            return loader.load_batches(data.train, samples)
+            samples = _draw_samples_forever(config, group, train, augment=True)
+            return loader.load_batches(train, samples)
 
         # With no `source` of weights, the network starts from random ones.
         trainer = checkpointing.start(
@@ -153,7 +166,7 @@ def time_scope(request: Config, group: ProcessGroup) -> None:
         data = classification.load_for_training(config, group, manifest, scoring=False)
     else:
         data = classification.load_for_scoring(config, group, manifest)
-    split = data.train if is_training else data.val
+    split = _take_timed_images(config, group, data.train) if is_training else data.val
     samples = _draw_samples_forever(config, group, split, augment=is_training)
     batches = Loader(config, group).load_batches(split, samples)
     log = Log(config.report_file, active=group.is_main)
