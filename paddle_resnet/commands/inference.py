@@ -249,9 +249,13 @@ def build_tensorrt_options(
 def _predict_forever(
     config: ServingConfig, batch_size: int, predict: Predictor
 ) -> Iterator[object]:
-    """Run one batch of random images through the engine for each item that the caller takes."""
+    """Run one batch of random images through the engine for each item that the caller takes.
+
+    The batch stays on the device, as in NVIDIA's reference.
+    """
     random = np.random.default_rng(config.seed)
-    images = random.standard_normal(config.batch_shape(batch_size), dtype=np.float32)
+    noise = random.standard_normal(config.batch_shape(batch_size), dtype=np.float32)
+    images = paddle.to_tensor(noise)
     while True:
         yield predict(images)
 
@@ -297,12 +301,11 @@ def _time_on_real_images(
     with log.progress("scoring", len(val)):
         pass_start = time.perf_counter()
         for batch in loader.load_batches(val, samples):
-            images = batch.images.numpy()
             batch_start = time.perf_counter()
-            logits = predict(images)
+            logits = predict(batch.images)
             seconds.append(time.perf_counter() - batch_start)
             meter.add(batch.items, logits)
-            log.advance(len(images))
+            log.advance(len(batch.items))
         throughput = len(val) / (time.perf_counter() - pass_start)
 
     accuracy = meter.scores()["top1"]

@@ -81,12 +81,13 @@ def create_cpu_predictor(config: Config, weights: resnet.StateDict, *, features:
         return open_in_paddle(prefix)
 
 
-def _run_on_noise(config: Config, network: _Exported) -> tuple[NDArray[Any], NDArray[Any]]:
+def _run_on_noise(config: Config, network: _Exported) -> tuple[paddle.Tensor, NDArray[Any]]:
     """Return two random images, and the logits that an exported file must give for them."""
     network.eval()
-    images = np.random.default_rng(0).standard_normal(config.batch_shape(2), dtype=np.float32)
+    noise = np.random.default_rng(0).standard_normal(config.batch_shape(2), dtype=np.float32)
+    images = paddle.to_tensor(noise)
     with paddle.no_grad():
-        return images, network(paddle.to_tensor(images)).numpy()
+        return images, network(images).numpy()
 
 
 def _write_float_files(config: Config, network: _Exported, prefix: Path) -> None:

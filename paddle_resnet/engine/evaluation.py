@@ -49,8 +49,7 @@ def create_classifier(
     With `features`, the classifier returns the pooled features instead of the logits.
     """
     if config.fit_classifier and not group.has_gpu and group.size == 1:
-        predict = exporting.create_cpu_predictor(config, network.copy_weights(), features=features)
-        return lambda images: predict(images.numpy())
+        return exporting.create_cpu_predictor(config, network.copy_weights(), features=features)
     return _wrap_network(config, network, features=features)
 
 
@@ -70,10 +69,8 @@ def open_classifier(config: Config, group: ProcessGroup, source: WeightSource) -
     # Only a network that was trained with --qat has `weight_bits`, and an INT8 file.
     if source.weight_bits:
         group.info(f"Using {prefix.name}{int8.SUFFIX}, in onnxruntime on the CPU")
-        predict = engines.open_in_onnxruntime(prefix, int8.SUFFIX, source.weight_bits)
-    else:
-        predict = engines.open_in_paddle(prefix, group.gpu)
-    return lambda images: predict(images.numpy())
+        return engines.open_in_onnxruntime(prefix, int8.SUFFIX, source.weight_bits)
+    return engines.open_in_paddle(prefix, group.gpu)
 
 
 def evaluate(

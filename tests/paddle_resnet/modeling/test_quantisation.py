@@ -58,7 +58,8 @@ def test_the_int8_graph_computes_the_network_in_integers(bits, layout, tmp_path,
     weights["bn1.weight"][:3] = [-0.5, 0, 1e-12]  # as pretrained networks have them
     network = resnet.create(trainer.config, 7, weights)
     network.eval()
-    expected = network(paddle.to_tensor(images)).numpy()
+    images = paddle.to_tensor(images)
+    expected = network(images).numpy()
     graph, largest = int8.build(trainer.config, weights), np.abs(expected).max()
     assert np.abs(served(graph, tmp_path, bits)(images) - expected).max() < 0.02 * largest
     stored = {t.name: onnx.numpy_helper.to_array(t) for t in graph.graph.initializer}
