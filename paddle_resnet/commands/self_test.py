@@ -28,6 +28,17 @@ def _read_trained_weights(checkpoint: Checkpoint) -> Weights:
     return {name: values for name, values in weights.items() if name.endswith(("weight", "bias"))}
 
 
+def _skip_refused_amp(switches: list[Switch]) -> list[Switch]:
+    """Mark the switches with --amp as skipped, if the GPUs are too old for it."""
+    if not devices.are_all_gpus_too_old_for_amp():
+        return switches
+    reason = "--amp needs Volta or later"
+    return [
+        switch._replace(skip_reason=reason) if "--amp" in switch.words else switch
+        for switch in switches
+    ]
+
+
 def run(argv: Sequence[str]) -> None:
     """Check that each switch trains the same weights as the plain run, within its precision.
 
@@ -55,7 +66,7 @@ def run(argv: Sequence[str]) -> None:
         PACKAGES,
         _TINY_RUN_FLAGS,
         _PLAIN_FLAGS,
-        switches,
+        _skip_refused_amp(switches),
         _read_trained_weights,
         generated.write_self_test_images,
     )

@@ -110,6 +110,13 @@ def _require_float16(gpu_count: int) -> None:
             )
 
 
+def are_all_gpus_too_old_for_amp() -> bool:
+    """Return whether nvidia-smi lists only GPUs before Volta. This does not import Paddle."""
+    capabilities = [gpu.capability for gpu in accelerators.list_gpus() if gpu.capability]
+    volta_major, _ = _VOLTA
+    return bool(capabilities) and max(capabilities) < volta_major
+
+
 def choose_device(config: Config) -> str:
     """Return "cuda" or "cpu", and refuse settings that need more or later GPUs than there are."""
     gpus = 0 if config.device == "cpu" else count_gpus()

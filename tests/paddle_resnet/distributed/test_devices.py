@@ -8,7 +8,7 @@ import pytest
 from common.distributed import supervisor
 from common.distributed.cluster import Cluster
 from common.errors import UsageError
-from paddle_resnet.commands import train
+from paddle_resnet.commands import self_test, train
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import devices, launch
 from tests.devices import nvidia_smi
@@ -60,6 +60,19 @@ def test_amp_is_checked_on_each_gpu_in_use(monkeypatch):
     assert devices.choose_device(Config(amp=True)) == "cuda"
     with pytest.raises(UsageError, match=r"GPU 1, whose compute capability is 6\.1"):
         devices.choose_device(Config(amp=True, nproc=2))
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "is_skipped"), [(["6.1"], True), (["7.0"], False), (["6.1", "8.0"], False)]
+)
+def test_the_self_test_skips_amp_before_volta(tmp_path, monkeypatch, capabilities, is_skipped):
+    plans = []
+    monkeypatch.setenv("PATH", nvidia_smi(tmp_path, "535.104.05", *capabilities))
+    monkeypatch.setattr(self_test.self_test, "run", lambda plan, _: plans.append(plan))
+    self_test.run([])
+    reasons = {switch.name: switch.skip_reason for switch in plans[0].switches}
+    assert bool(reasons["amp"]) == bool(reasons["pure-fp16"]) == is_skipped
+    assert not reasons["defaults"]
 
 
 def test_a_v100_is_not_chosen_by_the_cuda_13_build(tmp_path, monkeypatch):
