@@ -63,6 +63,8 @@ def _end_tree(process: subprocess.Popen[bytes]) -> None:
                 descendant.kill()
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+    with suppress(subprocess.TimeoutExpired):  # a process that hangs in a driver cannot be killed
+        process.wait(GRACE_SECONDS)  # so that the next part finds the device's memory free
 
 
 def _list_descendants(pid: int) -> list[psutil.Process]:
