@@ -6,6 +6,7 @@ from pathlib import Path
 
 from common.errors import RunError, UsageError, run_for_exit_status
 from common.files import require_replaceable
+from common.signals import Stopped
 from tools.device_report import report
 from tools.device_report.parts import PARTS
 from tools.device_report.request import ROOT, Request
@@ -32,7 +33,10 @@ def _run(flags: argparse.Namespace) -> None:
     require_replaceable(file, report.is_report, flag="OUT")
 
     request = Request(ROOT / flags.app, flags.device, data, flags.commit)
-    failed_parts = report.write(request, PARTS[flags.app], file)
+    try:
+        failed_parts = report.write(request, PARTS[flags.app], file)
+    except Stopped as stop:  # its own message says that the command resumes, and this one does not
+        raise RunError(f"interrupted. {file} has the finished parts.", stop.status) from stop
     if failed_parts:
         raise RunError(f"did not pass: {', '.join(failed_parts)}. Attach {file} to a bug report.")
     print(f"All parts passed. Wrote {file}")
