@@ -181,6 +181,7 @@ def _check(config: Config, command: str, flags: dict[str, Any]) -> None:
     problems = _find_image_problems(config)
     problems += _find_weight_problems(config, command)
     problems += _find_training_problems(config, flags)
+    problems += _find_backend_problems(config, flags)
     problems += _find_flags_without_effect(config)
     if config.device == "npu":
         problems.append("--device npu: this app runs on cpu or cuda")
@@ -257,6 +258,21 @@ def _find_training_problems(config: Config, flags: dict[str, Any]) -> list[str]:
         problems.append("--from-checkpoint takes over momentum, so with AdamW give --checkpoint")
     if config.fit_classifier and (config.asp or config.qat):
         problems.append("--asp and --qat need a trained classifier: leave out --fit-classifier")
+    return problems
+
+
+def _find_backend_problems(config: Config, flags: dict[str, Any]) -> list[str]:
+    """Return a message for each pair of flags that ask for different back ends."""
+    problems = []
+    if config.eager and config.backend not in ("auto", "eager"):
+        problems.append(f"--eager and --backend {config.backend} exclude each other. Give one")
+    if config.fuse_resunit and (config.eager or config.backend not in ("auto", "fused")):
+        choice = "--eager" if config.eager else f"--backend {config.backend}"
+        problems.append(f"--fuse-resunit and {choice} exclude each other. Give one")
+    if config.compare:
+        for name in ("backend", "eager", "fuse_resunit", "profile"):
+            if name in flags:
+                problems.append(f"--compare times every back end: leave out {flag(name)}")
     return problems
 
 

@@ -17,7 +17,7 @@ from common.cli.self_test import asks_for_self_test
 from common.deploy import int8_commands
 from common.distributed import sizing
 from common.distributed.cluster import find_cluster
-from common.errors import RunError, UsageError
+from common.errors import RunError
 from common.images import early_start, sets
 from common.images.index import program
 from common.images.tuning.pretrained import fetch_pretrained
@@ -30,9 +30,7 @@ from paddle_resnet.distributed import devices, launch
 # The groups of flags that an INT8 export has no use for, since it runs without Paddle.
 _FRAMEWORK_GROUPS = ("network", "precision", "processes", "log")
 _SINGLE_PROCESS_COMMANDS = ("export", "predict")
-# How much to quote of Paddle's long messages.
-_COMPILER_ERROR_CHARACTERS = 400
-_CONNECTION_ERROR_CHARACTERS = 300
+_CONNECTION_ERROR_CHARACTERS = 300  # how much to quote of Paddle's long message
 
 
 def main(argv: Sequence[str] | None = None, *, reference: bool = False) -> int:
@@ -111,19 +109,14 @@ def _launch_or_run(
 
 @contextmanager
 def _explain_paddle_errors() -> Iterator[None]:
-    """Turn a failure of Paddle's compiler, or a broken connection, into an error with a remedy.
+    """Turn a broken connection between the ranks into an error with a remedy.
 
-    Paddle has no exception class for either, so only its message tells them from other errors.
+    Paddle has no exception class for it, so only its message tells it from other errors.
     """
     try:
         yield
     except (OSError, RuntimeError, ValueError) as error:
         message = " ".join(str(error).split())
-        if re.search("cinn|nvrtc", message, re.IGNORECASE):
-            raise UsageError(
-                f"Paddle's compiler, CINN, failed: {message[-_COMPILER_ERROR_CHARACTERS:]}\n"
-                "Set ENABLE_CINN_IN_DY2ST=0, which keeps the static graph without it."
-            ) from error
         if launch.is_launched() and re.search("gloo|NCCL|TCP", message):
             cause = message[:_CONNECTION_ERROR_CHARACTERS]
             raise RunError(f"lost contact with another rank; see its machine. {cause}") from error

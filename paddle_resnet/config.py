@@ -155,8 +155,6 @@ class Config:
     use_pure_fp16: bool = setting(
         False, "keep the weights in float16, with float32 master copies", "precision", trains=True)
     dali_output_fp16: bool = setting(False, "have the loader return float16 images", "precision")
-    fuse_resunit: bool = setting(
-        False, "accepted and unused, since Paddle 3 leaves fusion to its compiler", "precision")
 
     device: str = reuse("device")
     nproc: int = reuse("nproc")
@@ -167,8 +165,13 @@ class Config:
     enable_cpu_affinity: bool = setting(
         True, "pin each rank to the cores near its GPU", "processes")
 
-    eager: bool = setting(
-        False, "train in eager mode, without compiling to a static graph", "speed")
+    backend: str = setting(
+        "auto", "how a training step runs; auto is fused with --amp in NHWC, and otherwise static",
+        "speed", choices=("auto", "eager", "static", "fused", "cinn"))
+    eager: bool = setting(False, "the same as --backend eager", "speed")
+    fuse_resunit: bool = setting(
+        False, "with the fused back end, also fuse the convolutions; for Turing to Ada GPUs",
+        "speed")
     benchmark_steps: int = reuse("benchmark_steps")
     benchmark_warmup_steps: int = reuse("benchmark_warmup_steps")
 
@@ -205,6 +208,7 @@ class Config:
     int8: bool = reuse("int8")
     seeds: int | None = reuse("seeds")
     profile: bool = reuse("profile")
+    compare: bool = setting(False, "time a training step under each back end", "profiling")
 
     expected: Expected | None = None  # the recipe's published result
     origins: Mapping[str, str] = field(default_factory=dict)  # where each value came from

@@ -37,7 +37,7 @@ from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.deploy import weight_loader
 from paddle_resnet.deploy.weight_loader import WeightSource
 from paddle_resnet.distributed.process_group import ProcessGroup
-from paddle_resnet.engine import precision, probe
+from paddle_resnet.engine import backends, precision, probe
 from paddle_resnet.modeling import resnet
 
 _CROP_SETTINGS = ("train_size", "crop_scale", "rand_crop_ratio")
@@ -73,6 +73,9 @@ def resolve_training(config: Config, group: ProcessGroup) -> Training:
             )
         config = _adopt_network_settings(config, source)
     parent = source.manifest if source else None
+    if saved:
+        config = _drop_unusable_residual_units(config, group)
+    backends.require(config, group)
 
     config = sources.resolve_data_folder(config)
     data = classification.load_for_training(config, group, parent, scoring=config.is_evaluated)
@@ -88,6 +91,15 @@ def resolve_training(config: Config, group: ProcessGroup) -> Training:
         )
     config = sizing.resolve_replicas(config, saved, group.size)
     return Training(config, data, source)
+
+
+def _drop_unusable_residual_units(config: Config, group: ProcessGroup) -> Config:
+    """Let a run resume without --fuse-resunit, if it has moved to a device that lacks the units."""
+    obstacle = config.fuse_resunit and backends.find_obstacle("resunit", config, group)
+    if not obstacle:
+        return config
+    group.info(f"Unused: --fuse-resunit, which {obstacle}. The run resumes without it.")
+    return settings.overrule(config, fallback={"fuse_resunit": False})
 
 
 def _plan_fine_tuning(
@@ -186,6 +198,7 @@ def resolve_benchmark(config: Config, group: ProcessGroup) -> Iterator[tuple[Con
     config = _apply_cpu_defaults(
         config, group, batch_size=8, benchmark_steps=12, benchmark_warmup_steps=2
     )
+    backends.require(config, group)
     with sources.provide_benchmark_data(config, group.size) as (config, description):
         yield config, description
 
@@ -201,6 +214,8 @@ def resolve_timed_scope(config: Config, group: ProcessGroup) -> tuple[Config, We
         config = _adopt_network_settings(config, source)
     elif source:
         config = _adopt_trained_form(config, source)
+    if config.run_scope == "train_only":
+        backends.require(config, group)
     config = _apply_cpu_defaults(config, group)
     config = sources.resolve_data_folder(config)
     return replace(config, replicas=group.size), source

@@ -23,18 +23,18 @@ from common.logging import SUMMARY_STEP, Log
 from common.metrics import summarise_latency
 from common.run.training_state import TrainingState
 from paddle_resnet import resolve
+from paddle_resnet.commands import backend_comparison
+from paddle_resnet.commands.backend_comparison import LEARNING_RATE
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import BATCHES_AHEAD, Batch, Loader
 from paddle_resnet.deploy.weight_loader import WeightSource
 from paddle_resnet.distributed import process_group
 from paddle_resnet.distributed.process_group import ProcessGroup
-from paddle_resnet.engine import checkpointing, evaluation, precision, program, tracing
+from paddle_resnet.engine import checkpointing, evaluation, precision, program, step_check, tracing
 from paddle_resnet.engine.meters import format_for_log, log_settings
 from paddle_resnet.engine.profiler import Profiler
 from paddle_resnet.engine.program import Trainer
 from paddle_resnet.modeling import resnet
-
-_LEARNING_RATE = 1e-3  # small enough that the weights stay finite
 
 
 def _take_timed_images(config: Config, group: ProcessGroup, train: Split) -> Split:
@@ -79,7 +79,7 @@ def _create_bare_loop(config: Config, classes: int, batch: Batch) -> timing.Loop
         program.freeze_backbone(network)
         network.eval()
     optimizer = paddle.optimizer.Momentum(
-        _LEARNING_RATE,
+        LEARNING_RATE,
         config.momentum,
         trained_part.parameters(),
         multi_precision=config.use_pure_fp16,
@@ -101,7 +101,7 @@ def _create_bare_loop(config: Config, classes: int, batch: Batch) -> timing.Loop
 
 def _train_forever(trainer: Trainer, batches: Generator[Batch, None, None]) -> Iterator[object]:
     """Do one of the app's training steps for each item that the caller takes."""
-    trainer.optimizer.set_lr(_LEARNING_RATE)
+    trainer.optimizer.set_lr(LEARNING_RATE)
     trainer.set_training_mode()
     with closing(batches):
         while True:
@@ -109,7 +109,7 @@ def _train_forever(trainer: Trainer, batches: Generator[Batch, None, None]) -> I
 
 
 def run(request: Config, group: ProcessGroup) -> None:
-    """Time the input alone, the model alone and the whole training, and report the three."""
+    """Time the input alone, the model alone and the whole training; or compare the back ends."""
     log = Log(request.report_file, active=group.is_main)
     with resolve.resolve_benchmark(request, group) as (config, data_description):
         process_group.check_memory(config, group)
@@ -118,21 +118,30 @@ def run(request: Config, group: ProcessGroup) -> None:
         loader = Loader(config, group)
         log.info(
             f"Timing {config.model} at {config.image_size} px on {group.size} x "
-            f"{group.device_name}, batch {config.batch_size}, with {data_description}.\n"
-            f"The model alone is a bare Paddle loop on one batch. The loader is {loader.name}."
+            f"{group.device_name}, batch {config.batch_size}, with {data_description}."
         )
 
         def load_forever() -> Generator[Batch, None, None]:
             samples = _draw_samples_forever(config, group, train, augment=True)
             return loader.load_batches(train, samples)
 
+        batch = next(load_forever())
+        if config.compare:
+            backend_comparison.compare(config, group, data.classes, batch, log)
+            return
         # With no `source` of weights, the network starts from random ones.
         trainer = checkpointing.start(
             config, group, source=None, classes=data.classes, progress=TrainingState()
         )
+        log.info(
+            f"The model alone is a bare Paddle loop on one batch. The loader is {loader.name}, "
+            f"and the back end is {trainer.backend}."
+        )
+        if step_check.is_needed(trainer):
+            step_check.require_agreement(trainer, batch)
         loops = {
             "input": load_forever,
-            "model": _create_bare_loop(config, len(data.classes), next(load_forever())),
+            "model": _create_bare_loop(config, len(data.classes), batch),
             "whole": lambda: _train_forever(trainer, load_forever()),
         }
         seconds = timing.time_interleaved(
@@ -175,6 +184,8 @@ def time_scope(request: Config, group: ProcessGroup) -> None:
     if is_training:
         process_group.check_memory(config, group)
         trainer = checkpointing.start(config, group, source, data.classes, TrainingState())
+        if step_check.is_needed(trainer):
+            step_check.require_agreement(trainer, next(batches))
         seconds = _time_steps(config, group, _train_forever(trainer, batches), "Training")
     else:
         if source is None:

@@ -39,7 +39,7 @@ class ServingConfig(Config):
     use_synthetic: bool = setting(
         False, "time --benchmark-steps batches of random images instead of --data", "serving",
         aliases=("trt_use_synthetic",))
-    compare: tuple[int, ...] = setting(
+    compare: tuple[int, ...] = setting(  # type: ignore[assignment]  # benchmark's is a switch
         (), "batch sizes at which to time every engine and precision, on random images", "serving",
         low=1)
     benchmark_steps: int = reuse("benchmark_steps", group="serving")

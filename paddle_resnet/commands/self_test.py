@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from common.checkpoints import Checkpoint
 from common.cli import self_test
 from common.cli.trials import Plan, Switch, Weights
+from common.distributed import accelerators
 from common.images import generated
 from paddle_resnet import FOLDER, PACKAGES
 from paddle_resnet.config import Config
@@ -16,6 +17,7 @@ _TINY_RUN_FLAGS = f"""--model ResNet8 --image-size {generated.SELF_TEST_SIDE}
     --lr 0.002 --warmup-epochs 0"""
 _PLAIN_FLAGS = "--eager --loader plain"
 _AMP_FLAGS = "--amp --scale-loss 128 --use-dynamic-loss-scaling"
+_PUBLISHED_FLAGS = f"{_AMP_FLAGS} --data-layout NHWC"  # as NVIDIA trains; the back end is fused
 
 
 def _read_trained_weights(checkpoint: Checkpoint) -> Weights:
@@ -39,6 +41,14 @@ def _skip_refused_amp(switches: list[Switch]) -> list[Switch]:
     ]
 
 
+def _explain_no_residual_unit() -> str:
+    """Return why one of this machine's GPUs cannot run --fuse-resunit, or "" if all can."""
+    for gpu in accelerators.list_gpus():
+        if gpu.capability and (obstacle := devices.explain_no_residual_unit(gpu.capability)):
+            return f"it {obstacle}"
+    return ""
+
+
 def run(argv: Sequence[str]) -> None:
     """Check that each switch trains the same weights as the plain run, within its precision.
 
@@ -51,6 +61,14 @@ def run(argv: Sequence[str]) -> None:
         Switch("nhwc", "--data-layout NHWC"),
         Switch("dali", "--loader dali", skip_reason=dali_skip_reason),
         Switch("amp", _AMP_FLAGS, precision="float16", needs_accelerator=True),
+        Switch("amp-nhwc", _PUBLISHED_FLAGS, precision="float16", needs_accelerator=True),
+        Switch(
+            "fuse-resunit",
+            f"{_PUBLISHED_FLAGS} --fuse-resunit",
+            precision="float16",
+            needs_accelerator=True,
+            skip_reason=_explain_no_residual_unit(),
+        ),
         Switch(
             "pure-fp16",
             f"{_AMP_FLAGS} --use-pure-fp16 --data-layout NHWC --dali-output-fp16",
@@ -60,6 +78,12 @@ def run(argv: Sequence[str]) -> None:
         Switch("frozen", shared_flags="--freeze-backbone"),
         Switch("asp", shared_flags="--asp --prune-model"),
         Switch("qat", shared_flags="--qat", precision="int8"),
+        Switch(
+            "cinn",
+            f"{_PUBLISHED_FLAGS} --backend cinn",
+            precision="float16",
+            needs_accelerator=True,
+        ),
     ]
     plan = Plan(
         FOLDER,

@@ -30,7 +30,7 @@ from paddle_resnet.deploy.records import AmpSummary, Int8Summary
 from paddle_resnet.deploy.weight_loader import WeightSource
 from paddle_resnet.distributed import process_group
 from paddle_resnet.distributed.process_group import ProcessGroup
-from paddle_resnet.engine import checkpointing, evaluation, probe
+from paddle_resnet.engine import checkpointing, evaluation, probe, step_check
 from paddle_resnet.engine.epoch import train_one_epoch
 from paddle_resnet.engine.meters import drop_epoch_time, format_for_log, log_settings
 from paddle_resnet.engine.profiler import Profiler
@@ -53,6 +53,7 @@ def train(request: Config, group: ProcessGroup) -> None:
             trainer = _create_trainer(run, config, group, data, source)
             loader = Loader(config, group)
             _open_run(run, trainer, loader, data)
+            _check_backend(run, trainer, loader, data)
             val_meter = _run_epochs(run, trainer, loader, data)
             if group.is_main:
                 _export_and_report(run, trainer, data, val_meter)
@@ -91,8 +92,30 @@ def _open_run(run: TrainingRun, trainer: Trainer, loader: Loader, data: ImageDat
         f"Training {config.model} on {data_name}: {len(data.train)} training and "
         f"{len(data.val)} validation images of {len(data.classes)} classes\n"
         f"{trainer.group.size} x {trainer.group.device_name}, {loader.name} loader, "
-        f"batches of {config.replicas} x {config.batch_size}"
+        f"{trainer.backend} back end, batches of {config.replicas} x {config.batch_size}"
     )
+
+
+def _check_backend(run: TrainingRun, trainer: Trainer, loader: Loader, data: ImageData) -> None:
+    """Compare a fused or compiled step with the eager one, if the run has steps left to take."""
+    config = trainer.config
+    group = trainer.group
+    has_steps_left = any(epoch >= run.progress.next_epoch for epoch in config.gradient_epochs)
+    if not (has_steps_left and step_check.is_needed(trainer)):
+        return
+    split = data.finetune_split
+    sample_lists = order.draw_training_batches(
+        len(split),
+        config.batch_size,
+        replicas=group.size,
+        seed=config.seed,
+        epoch=0,
+        rank=group.rank,
+        world=group.size,
+    )
+    (batch,) = loader.load_batches(split, [next(sample_lists)])
+    step_check.require_agreement(trainer, batch)
+    run.log.info(f"The {trainer.backend} back end agrees with the eager step on one batch.")
 
 
 def _run_epochs(

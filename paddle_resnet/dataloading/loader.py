@@ -24,6 +24,11 @@ class Batch(NamedTuple):
     images: paddle.Tensor
     labels: Any  # a tensor or, with mixup or CutMix, `MixedLabels` of tensors
 
+    @property
+    def targets(self) -> Sequence[Any]:
+        """The labels as the objective's arguments: one tensor, or those of the `MixedLabels`."""
+        return self.labels if isinstance(self.labels, MixedLabels) else [self.labels]
+
 
 class Decoder(Protocol):
     """Turns samples into a batch of images, with Pillow or with DALI."""

@@ -22,6 +22,10 @@ from paddle_resnet.distributed import extras
 _MKL_AVX2 = "5"
 _MKL_AVX512 = "7"
 _GLOG_ERRORS_ONLY = "2"
+# Paddle's kernel of the residual unit takes no strided 1 x 1 convolution on Volta, and refuses
+# Hopper and later GPUs, for which cuDNN lacks the functions that it calls.
+_FIRST_CAPABILITY_OF_UNITS = 7.5
+_LAST_CAPABILITY_OF_UNITS = 8.9
 _VOLTA = (7, 0)  # the lowest compute capability at which Paddle's AMP uses float16
 
 
@@ -133,6 +137,16 @@ def choose_device(config: Config) -> str:
         hints = accelerators.describe_unused(config.device, describe_build())
         raise UsageError("\n".join([refusal, *hints]))
     return "cpu"
+
+
+def explain_no_residual_unit(capability: float) -> str:
+    """Return why a GPU of this compute capability cannot run --fuse-resunit, or "" if it can."""
+    if _FIRST_CAPABILITY_OF_UNITS <= capability <= _LAST_CAPABILITY_OF_UNITS:
+        return ""
+    return (
+        f"needs a GPU of compute capability {_FIRST_CAPABILITY_OF_UNITS} to "
+        f"{_LAST_CAPABILITY_OF_UNITS}, and this one has {capability}"
+    )
 
 
 def require_loader(config: Config, device: str) -> str:

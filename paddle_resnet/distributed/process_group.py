@@ -130,8 +130,6 @@ def init(config: Config) -> ProcessGroup:
 
 def _report_unused_flags(config: Config, group: ProcessGroup) -> None:
     """Tell the user about flags of NVIDIA's reference that have no effect in this run."""
-    if config.fuse_resunit:
-        group.info("Unused: --fuse-resunit. Paddle 3 leaves fusion to its compiler.")
     # The flag is on by default, so only the words of the command line show that it was given.
     is_affinity_on_command_line = any("affinity" in word for word in config.command)
     if is_affinity_on_command_line and not group.has_gpu:

@@ -3,8 +3,6 @@
 import paddle
 from paddle.nn.functional import log_softmax, one_hot
 
-from paddle_resnet.modeling.resnet import ResNet
-
 METRIC_NAMES = ("loss", "top1", "top5")
 # On a CPU, log_softmax takes a time quadratic in the classes. Up to ImageNet's count that is
 # little, and it keeps the rounding that the recipes' results were trained with.
@@ -14,7 +12,7 @@ _MAX_CLASSES_FOR_LOG_SOFTMAX = 1000
 class Objective(paddle.nn.Layer):
     """The network and its loss as one layer, so that both compile into one static graph."""
 
-    def __init__(self, network: ResNet, label_smoothing: float) -> None:
+    def __init__(self, network: paddle.nn.Layer, label_smoothing: float) -> None:
         super().__init__()
         self.network = network
         self.label_smoothing = label_smoothing

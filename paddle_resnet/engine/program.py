@@ -17,15 +17,13 @@ import paddle
 from numpy.typing import NDArray
 from paddle.distributed import fleet
 
-from common.images.tuning.augmentation import MixedLabels
 from common.logging import silence_output
 from common.run.recalibration import average_statistics
 from paddle_resnet.config import Config
 from paddle_resnet.dataloading.loader import Batch
 from paddle_resnet.distributed.process_group import ProcessGroup
-from paddle_resnet.engine import optimizers, precision
+from paddle_resnet.engine import backends, optimizers, precision
 from paddle_resnet.engine.average import MovingAverage
-from paddle_resnet.engine.objective import Objective
 from paddle_resnet.modeling.architectures import BN_DECAY
 from paddle_resnet.modeling.quantisation import RangeUpdater
 from paddle_resnet.modeling.resnet import ResNet
@@ -39,13 +37,18 @@ class Trainer:
     config: Config
     group: ProcessGroup
     network: ResNet
-    objective: Any  # an `Objective`: static unless --eager, and data parallel with several ranks
+    local_objective: Any  # an `Objective`, in the form in which the back end runs it
+    objective: Any  # the same, and data parallel with several ranks
     optimizer: Any
     scaler: precision.LossScaler
     range_updater: RangeUpdater | None = None  # with --qat: learns the activations' ranges
     average: MovingAverage | None = None  # with --ema-decay
     masks: Masks = field(default_factory=dict)  # with --asp: by name, True where a weight stays
     _weights_and_masks: list[tuple[paddle.Tensor, paddle.Tensor]] = field(default_factory=list)
+
+    @property
+    def backend(self) -> str:
+        return backends.choose(self.config)
 
     @property
     def batches_per_step(self) -> int:
@@ -99,12 +102,11 @@ class Trainer:
         step_batches = self._isolate_statistics(itertools.islice(batches, count))
         batch_metrics = []
         for number, batch in enumerate(step_batches, start=1):
-            labels = batch.labels if isinstance(batch.labels, MixedLabels) else [batch.labels]
             # The ranks exchange gradients only in the last batch's backward pass.
             skips_exchange = is_distributed and number < count
             with self.objective.no_sync() if skips_exchange else nullcontext():
                 with precision.autocast(self.config):
-                    loss, metrics = self.objective(batch.images, *labels)
+                    loss, metrics = self.objective(batch.images, *batch.targets)
                 self.scaler.backward(loss / count)
             batch_metrics.append(metrics.detach())
             if self.range_updater:
@@ -238,14 +240,12 @@ def build(config: Config, network: ResNet, group: ProcessGroup) -> Trainer:
             parameter.trainable = False
     precision.cast_network(config, network)
 
-    objective: Any = Objective(network, config.label_smoothing)
-    if not config.eager:
-        # On a GPU the CINN compiler does the fusions that NVIDIA's reference names one by one.
-        backend: Any = "CINN" if group.has_gpu else None
-        objective = paddle.jit.to_static(objective, full_graph=True, backend=backend)
-    objective, optimizer = _distribute(objective, optimizers.create(config, network), group)
+    backend = backends.choose(config)
+    local_objective = backends.create_objective(backend, network, config.label_smoothing)
+    objective, optimizer = _distribute(local_objective, optimizers.create(config, network), group)
 
-    trainer = Trainer(config, group, network, objective, optimizer, precision.LossScaler(config))
+    scaler = precision.LossScaler(config)
+    trainer = Trainer(config, group, network, local_objective, objective, optimizer, scaler)
     if config.qat:
         trainer.range_updater = RangeUpdater(network, config.replicas or group.size, group.size)
     if config.ema_decay:

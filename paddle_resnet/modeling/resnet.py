@@ -165,6 +165,10 @@ class ResNet(nn.Layer):
         logits: paddle.Tensor = self.fc(self.forward_features(data))
         return logits
 
+    def get_blocks(self) -> list[Block]:
+        """Return the residual blocks of all stages, in the order in which they run."""
+        return [block for name in self.stage_names for block in getattr(self, name)]
+
     def get_first_stages(self, count: int) -> list[nn.Layer]:
         """Return the stem and the first `count` stages. With a count of 0, not even the stem."""
         if not count:

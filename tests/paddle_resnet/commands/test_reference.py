@@ -23,8 +23,7 @@ def keys(mode, names):
 
 def test_default_paths_log_keys_and_intervals(run, tiny):
     intervals = "--epochs 6 --save-interval 3 --eval-interval 4 --print-interval 2"
-    printed = run(f"train.py {tiny} {intervals} --replicas 2 --fuse-resunit --warmup-epochs 1")
-    assert "Unused: --fuse-resunit" in printed
+    run(f"train.py {tiny} {intervals} --replicas 2 --warmup-epochs 1")
     assert Path("inference/ResNet8.pdiparams").exists()
     assert Path("checkpoint/ResNet8/5/resnet_50_paddle.pdopt").exists()
     parameters, step, *rest = records("train.json")

@@ -8,7 +8,7 @@ import pytest
 from common.distributed import supervisor
 from common.distributed.cluster import Cluster
 from common.errors import UsageError
-from paddle_resnet.commands import self_test, train
+from paddle_resnet.commands import self_test
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import devices, launch
 from tests.devices import nvidia_smi
@@ -23,14 +23,6 @@ def test_another_cudas_headers_reach_neither_a_rank_nor_this_process(monkeypatch
     monkeypatch.setenv("CUDA_PATH", "/opt/cuda-11")
     devices.import_paddle(Config(device="cpu"))
     assert "CUDA_PATH" not in os.environ
-
-
-def test_a_failure_of_the_compiler_names_the_way_round_it(run, tiny, monkeypatch):
-    def fail(*_):
-        raise OSError("(External) NVRTC error: cannot open source file (at nvrtc_util.cc:153)")
-
-    monkeypatch.setattr(train, "train", fail)
-    assert "ENABLE_CINN_IN_DY2ST=0" in run(f"train {tiny}", status=2)
 
 
 def pretend_gpus(monkeypatch, cuda, *capabilities):
