@@ -46,8 +46,7 @@ def require_agreement(trainer: Trainer, batch: Batch) -> None:
     if problem := find_problem(trainer, batch):
         raise RunError(
             f"{backends.FLAGS[trainer.backend]} {problem}\n"
-            f"It has trained nothing. Run the command again with "
-            f"{backends.WAY_AROUND[trainer.backend]}."
+            f"Run the command again with {backends.WAY_AROUND[trainer.backend]}."
         )
 
 
@@ -160,6 +159,9 @@ def _take_gradients(network: ResNet) -> Results:
             gradient = paddle.zeros_like(parameter) if parameter.grad is None else parameter.grad
             gradients[f"the gradient of {name}"] = _to_array(gradient)
             parameter.clear_gradient(False)  # noqa: FBT003  (it takes no keyword; False frees it)
+    # With few classes, the gradient of the classifier's bias can cancel to less than its rounding.
+    parts = [gradients.pop(f"the gradient of fc.{name}").ravel() for name in ("weight", "bias")]
+    gradients["the gradient of fc"] = np.concatenate(parts)
     return gradients
 
 
