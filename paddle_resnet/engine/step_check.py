@@ -37,7 +37,7 @@ _SEED = 0
 
 
 def is_needed(trainer: Trainer) -> bool:
-    """Return whether the step is fused or compiled. On a GPU, Paddle fuses any static program."""
+    """Return whether the step may be fused or compiled, as any static program on a GPU may."""
     return trainer.group.has_gpu and trainer.backend != "eager"
 
 
