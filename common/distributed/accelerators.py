@@ -16,7 +16,7 @@ class _Minimum(NamedTuple):
 
 
 # The oldest that each major version of CUDA supports. common/devices.sh has the same limits.
-_MINIMUM_OF_CUDA = {11: _Minimum(450, 5.3), 12: _Minimum(525, 6.0), 13: _Minimum(580, 7.5)}
+_MINIMUM_OF_CUDA = {11: _Minimum(450, 6.0), 12: _Minimum(525, 6.0), 13: _Minimum(580, 7.5)}
 _FIRST_CAPABILITY_PAST_CU126 = 10  # builds for CUDA 12.6 have no kernels from here on
 _NVIDIA_PCI_VENDOR = "0x10de"
 _DISPLAY_PCI_CLASS = "0x03"

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from common import watchdog
-from common.distributed import loopback, node_files
+from common.distributed import kernel_cache, loopback, node_files
 from common.distributed.cluster import Cluster, find_route
 from common.distributed.rank_connection import RankConnection
 from common.errors import USAGE_STATUS, RunError
@@ -162,6 +162,7 @@ class _Supervisor:
 
         It raises if a rank fails or is stopped, or if no machine makes progress.
         """
+        compilation = kernel_cache.CompilationWatch(self.timeout / _EXCHANGES_PER_TIMEOUT)
         with selectors.DefaultSelector() as selector:
             selector.register(server, selectors.EVENT_READ)
             deadline = time.monotonic() + self.timeout
@@ -177,7 +178,7 @@ class _Supervisor:
                     return False
                 # A rank reports "busy" during long local work, in which it sends no heartbeats.
                 is_busy = any(rank.reports.get("busy") for rank in self.ranks)
-                has_local_progress = has_heard or is_busy
+                has_local_progress = has_heard or is_busy or compilation.has_progress()
                 has_other_progress = shared_progress.exchange(has_local_progress=has_local_progress)
                 if has_local_progress or has_other_progress:
                     deadline = time.monotonic() + self.timeout

@@ -19,7 +19,19 @@ _CUDA_MAJOR_VERSION = 11  # the only one that MindSpore is built for
 def list_available() -> list[str]:
     """Return the devices that MindSpore can use here, the best first."""
     with silence_output():
-        return [device for device in DEVICE_TARGETS if _get_context(device).is_available()]
+        devices = [device for device in DEVICE_TARGETS if _get_context(device).is_available()]
+    if "cuda" in devices and _are_all_gpus_too_old():
+        devices.remove("cuda")
+    return devices
+
+
+def _are_all_gpus_too_old() -> bool:
+    """Return whether MindSpore has kernels for no GPU. It would use one, and may get zeros."""
+    capabilities = [gpu.capability for gpu in accelerators.list_gpus() if gpu.capability]
+    if not capabilities:
+        return False
+    major, minor = divmod(round(10 * max(capabilities)), 10)
+    return not accelerators.has_kernels_for(_CUDA_MAJOR_VERSION, (major, minor))
 
 
 def choose_device(config: Config) -> str:

@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from common import watchdog
+from common.distributed import kernel_cache
 from common.errors import UsageError
 from common.logging import silence_output
 from mindspore_slb import FOLDER
@@ -24,6 +25,7 @@ def import_mindspore() -> None:
     if not find_spec("mindspore"):
         raise UsageError(f"MindSpore is missing: pip install -r {FOLDER / 'requirements.txt'}")
     if "mindspore" not in sys.modules:
+        kernel_cache.configure()
         cuda_home = find_cuda_11()
         if cuda_home:
             os.environ["CUDA_HOME"] = str(cuda_home)

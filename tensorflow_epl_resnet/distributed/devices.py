@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from common import machine
-from common.distributed import accelerators
+from common.distributed import accelerators, kernel_cache
 from common.errors import UsageError
 from common.logging import silence_output
 from tensorflow_epl_resnet import FOLDER
@@ -22,6 +22,7 @@ def import_tensorflow() -> Any:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         logging.disable(logging.ERROR)
+    kernel_cache.configure()
     cuda.preload_cusolver()
     with silence_output():
         import keras  # noqa: F401

@@ -5,7 +5,7 @@ import os
 from typing import Any, NamedTuple
 
 from common import machine
-from common.distributed import accelerators
+from common.distributed import accelerators, kernel_cache
 from common.errors import UsageError
 from common.logging import silence_output
 from tensorflow_vnet.distributed import cuda
@@ -40,6 +40,7 @@ def load() -> Any:
     is_verbose = bool(os.environ.get("REPRISE_VERBOSE"))
     for name, value in (_VARIABLES if is_verbose else _VARIABLES | _SILENCE).items():
         os.environ.setdefault(name, value)
+    kernel_cache.configure()
     cuda.preload_cusolver()
     with silence_output():
         import tensorflow as tf

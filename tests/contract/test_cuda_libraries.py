@@ -6,6 +6,8 @@ import struct
 import subprocess
 import sys
 import zipfile
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -61,3 +63,18 @@ def test_the_locked_libraries_serve_every_promised_card(app, tmp_path):
                     library.unlink()
         wheel.unlink()
     assert len(unserved) == 8 and not any(unserved.values()), unserved
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("app", [app.name for app in UNDER_TEST if app.name == "mindspore_slb"])
+@pytest.mark.parametrize(
+    ("library", "native_cards"),
+    [("gpu/libcuda_ops.so.11", [60, 61, 70, 75, 80, 86, 89]), ("gpu11.6/libnccl.so.2", [60, 61])],
+)
+def test_mindspores_libraries_serve_the_cards_that_the_manual_names(app, library, native_cards):
+    """MindSpore's wheel brings its kernels and its NCCL. The driver compiles them for the rest."""
+    entries = architectures(Path(find_spec("mindspore").origin).parent / "lib/plugin" / library)
+    cubins = {(kind, capability) for kind, capability in entries if kind == CUBIN}
+    assert [card for card in CARDS if runs_on(card, cubins)] == native_cards
+    assert all(runs_on(card, entries) for card in CARDS)
+    assert not runs_on(53, entries)  # the last card before the P100

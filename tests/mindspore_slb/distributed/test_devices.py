@@ -9,10 +9,12 @@ from types import SimpleNamespace
 import mindspore as ms
 import pytest
 
+from common.errors import UsageError
 from mindspore_slb import FOLDER
 from mindspore_slb.config import Config
 from mindspore_slb.deploy import exporting, graph_files
 from mindspore_slb.deploy.saved_weights import SavedWeights
+from mindspore_slb.distributed import devices
 from mindspore_slb.engine import callbacks, train_step
 from mindspore_slb.modeling import networks, slb
 from tests.devices import nvidia_smi, stand_in
@@ -58,6 +60,20 @@ def test_cuda_11_is_found_by_its_compiler_and_the_loaders_error_is_shown(tmp_pat
     assert done.returncode == 2
     assert "libmindspore_gpu.so.11.6" in done.stderr and "ascend" not in done.stderr
     assert f"Put {tmp_path}/lib64" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "device"), [(["5.2"], "cpu"), (["6.0"], "cuda"), (["5.2", "9.0"], "cuda")]
+)
+def test_a_gpu_without_kernels_is_not_used(tmp_path, monkeypatch, capabilities, device):
+    monkeypatch.setenv("PATH", nvidia_smi(tmp_path, "535.104.05", *capabilities))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(ms.device_context.gpu, "is_available", lambda: True)
+    monkeypatch.setattr(ms.device_context.ascend, "is_available", lambda: False)
+    assert devices.choose_device(Config(device="auto")) == device
+    if device == "cpu":
+        with pytest.raises(UsageError, match=r"capability is 5\.2, and CUDA 11 builds need 6\.0"):
+            devices.choose_device(Config(device="cuda"))
 
 
 def test_the_export_of_a_run_on_a_gpu_is_checked_by_a_child_on_the_cpu(tmp_path, monkeypatch):
