@@ -9,14 +9,15 @@ normalisation's means and variances, and the ranges of 8-bit activations.
 
 from typing import Any
 
-import numpy as np
 from mindspore import Tensor, nn, ops
 from mindspore.train import Callback
-from numpy.typing import NDArray
 
-from mindspore_slb.modeling.parameters import assign, find_running_statistics
-
-Statistics = list[NDArray[Any]]  # the values of each running statistic
+from mindspore_slb.modeling.parameters import (
+    is_activation_range,
+    is_bn_statistic,
+    pack,
+    unpack_into,
+)
 
 
 class AccumulateGradients(nn.TrainOneStepCell):
@@ -67,42 +68,48 @@ class AccumulationCallback(Callback):
     """Applies the gradients after a step's last batch, and handles the running statistics.
 
     As if each batch had a device of its own, they all start from the same statistics, which then
-    become the mean of what the batches made of them. MindSpore calls each batch a step.
+    become the mean of what the batches made of them. They stay on the device meanwhile. MindSpore
+    calls each batch a step.
     """
 
     def __init__(self, accumulate: AccumulateGradients, network: nn.Cell) -> None:
         super().__init__()
         self.batches_per_step = accumulate.batches_per_step
         self.apply_gradients = ApplyGradients(accumulate)
-        self.parameters = find_running_statistics(network)
-        self.before_step: Statistics = []
-        self.after_each_batch: list[Statistics] = []
+        parameters = list(network.get_parameters())
+        self.bn_statistics = [p for p in parameters if is_bn_statistic(p.name)]
+        self.ranges = [p for p in parameters if is_activation_range(p.name)]
+        self.batches_done = 0  # of the current step
+        self.ranges_by_batch: list[Tensor] = []  # of the latest step
 
     def on_train_step_begin(self, _context: Any) -> None:
         """Before a step's first batch, remember the statistics that each batch will start from."""
-        is_first_batch = not self.after_each_batch
-        if is_first_batch:
-            self.before_step = self._read_statistics()
+        if self.batches_done == 0:
+            self.bn_before_step = pack(self.bn_statistics)
+            self.bn_sum = ops.zeros_like(self.bn_before_step)
+            self.ranges_by_batch = []
 
     def on_train_step_end(self, _context: Any) -> None:
-        """Record the statistics that a batch has left, and reset them for the next batch.
+        """Record the statistics that a batch has left, and reset BN's for the next batch.
 
-        After the step's last batch, update the weights and store the mean of those statistics
-        instead.
+        After the step's last batch, update the weights and store the mean of BN's instead.
         """
-        self.after_each_batch.append(self._read_statistics())
-        if len(self.after_each_batch) < self.batches_per_step:
-            self._write_statistics(self.before_step)
+        self.bn_sum = self.bn_sum + pack(self.bn_statistics)
+        if self.ranges:
+            self.ranges_by_batch.append(pack(self.ranges))
+        self.batches_done += 1
+        if self.batches_done < self.batches_per_step:
+            unpack_into(self.bn_before_step, self.bn_statistics)
             return
-        by_statistic = zip(*self.after_each_batch, strict=True)
-        means = [np.mean(values, axis=0) for values in by_statistic]
-        self.after_each_batch = []
+        self.batches_done = 0
         self.apply_gradients()
-        self._write_statistics(means)
+        unpack_into(self.bn_sum / self.batches_per_step, self.bn_statistics)
 
-    def _read_statistics(self) -> Statistics:
-        return [parameter.asnumpy().copy() for parameter in self.parameters]
+    def store_mean_ranges(self) -> None:
+        """Set the activations' ranges to their mean over the latest step, to score or to save.
 
-    def _write_statistics(self, statistics: Statistics) -> None:
-        for parameter, values in zip(self.parameters, statistics, strict=True):
-            assign(parameter, values)
+        Training overwrites them with each batch and never reads them, so other steps need no mean.
+        """
+        if self.ranges_by_batch:
+            means = ops.stack(self.ranges_by_batch, axis=1).asnumpy().mean(axis=1)
+            unpack_into(Tensor(means), self.ranges)

@@ -11,10 +11,10 @@ import numpy as np
 from mindspore import Tensor, nn
 
 from mindspore_slb.dataloading import loader
-from mindspore_slb.distributed.process_group import flatten_arrays, unflatten_arrays
+from mindspore_slb.distributed.process_group import unflatten_arrays
 from mindspore_slb.engine.training import Training
 from mindspore_slb.modeling import networks, slb
-from mindspore_slb.modeling.parameters import find_cells, is_bn_statistic, load_parameters
+from mindspore_slb.modeling.parameters import find_cells, is_bn_statistic, load_parameters, pack
 from mindspore_slb.packed.structure import Arrays
 
 
@@ -51,10 +51,9 @@ class Calibrator:
         # The same batches that this epoch trained on.
         sampler = loader.create_training_sampler(config, group, len(split), range(epoch, epoch + 1))
         batches = list(sampler())
-        means = {statistic.name: np.zeros(statistic.shape) for statistic in statistics}
+        means = np.zeros(sum(statistic.size for statistic in statistics))
         for _, pixels in loader.load_batches(config, split, batches):
             self.network(Tensor(pixels))
-            for statistic in statistics:
-                means[statistic.name] += statistic.asnumpy().astype(np.float64) / len(batches)
-        # The means of all ranks are averaged as one vector, which is then cut up again.
-        return unflatten_arrays(group.all_reduce_mean(flatten_arrays(means)), like=means)
+            means += pack(statistics).asnumpy().astype(np.float64) / len(batches)
+        templates = {statistic.name: weights[statistic.name] for statistic in statistics}
+        return unflatten_arrays(group.all_reduce_mean(means), like=templates)

@@ -8,10 +8,10 @@ Under --pretrained, a *fitting* epoch comes first, which sets the weights withou
 *Boost* is MindSpore's way to train faster, by freezing layers in turn.
 """
 
-from functools import partial
 from typing import Any
 
 import numpy as np
+from mindspore import Tensor
 from numpy.typing import NDArray
 
 from common.images.results.scoring import ClassificationMetrics
@@ -27,7 +27,12 @@ from mindspore_slb.engine.callbacks import EpochEnd
 from mindspore_slb.engine.evaluation import Evaluator
 from mindspore_slb.engine.training import Training
 from mindspore_slb.modeling import networks, slb
-from mindspore_slb.modeling.parameters import assign, find_running_statistics, load_parameters
+from mindspore_slb.modeling.parameters import (
+    find_running_statistics,
+    load_parameters,
+    pack,
+    unpack_into,
+)
 from mindspore_slb.modeling.resnet import BN_DECAY
 from mindspore_slb.packed.structure import Arrays
 
@@ -111,25 +116,34 @@ class Trainer:
 
     def _create_callbacks(self, model: Any, next_step: int, end_epoch: EpochEnd) -> list[Any]:
         """Return the callbacks that accumulate gradients, set the temperature, and log and save."""
+        accumulation = None
+        if self.batches_per_step > 1:
+            accumulation = AccumulationCallback(model.train_network, self.network)
+
+        def save_mid_epoch(losses: list[float]) -> None:
+            if accumulation:
+                accumulation.store_mean_ranges()
+            self._save_mid_epoch(model, losses)
 
         def keep_state_and_end_epoch(results: dict[str, float]) -> None:
+            if accumulation:
+                accumulation.store_mean_ranges()
             self.training.optimizer_state = optimizers.read_state(model)
             end_epoch(results)
 
-        hooks: list[Any] = []
-        if self.batches_per_step > 1:  # first, so that the weights are updated before any save
-            hooks.append(AccumulationCallback(model.train_network, self.network))
         search_schedule = callbacks.SearchSchedule(
             self.network, self.schedule, next_step, self.batches_per_step
         )
         monitor = callbacks.Monitor(
             self.schedule,
             self.steps,
-            save_mid_epoch=partial(self._save_mid_epoch, model),
+            save_mid_epoch=save_mid_epoch,
             end_epoch=keep_state_and_end_epoch,
             batches_per_step=self.batches_per_step,
         )
-        return [*hooks, search_schedule, monitor]
+        if accumulation:  # first, so that the weights are updated before any save
+            return [accumulation, search_schedule, monitor]
+        return [search_schedule, monitor]
 
     def _run_model(self, model: Any, hooks: list[Any], epochs: range, batch_count: int) -> None:
         """Train the model on the `batch_count` remaining batches of `epochs`, as one dataset.
@@ -235,13 +249,8 @@ class Trainer:
 
     def _read_statistics(self) -> NDArray[Any]:
         """Return as one vector the running statistics, which each rank has from its own batches."""
-        statistics = find_running_statistics(self.network)
-        return np.concatenate([parameter.asnumpy() for parameter in statistics])
+        return np.asarray(pack(find_running_statistics(self.network)).asnumpy())
 
     def _write_statistics(self, vector: NDArray[Any]) -> None:
         """Set the running statistics from a vector like that of `_read_statistics`."""
-        start = 0
-        for parameter in find_running_statistics(self.network):
-            end = start + parameter.size
-            assign(parameter, vector[start:end].astype(np.float32))
-            start = end
+        unpack_into(Tensor(vector.astype(np.float32)), find_running_statistics(self.network))

@@ -1,5 +1,6 @@
 """Finding a MindSpore network's cells and parameters, and setting their values."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from mindspore import Parameter, Tensor, nn, ops
@@ -16,12 +17,16 @@ def is_bn_statistic(name: str) -> bool:
     return name.endswith(("moving_mean", "moving_variance"))
 
 
+def is_activation_range(name: str) -> bool:
+    return name.endswith(("minimum", "maximum"))
+
+
 def find_running_statistics(network: nn.Cell) -> list[Parameter]:
     """Return the parameters that follow the batches: BN's statistics and the activation ranges."""
     return [
         parameter
         for parameter in network.get_parameters()
-        if is_bn_statistic(parameter.name) or parameter.name.endswith(("minimum", "maximum"))
+        if is_bn_statistic(parameter.name) or is_activation_range(parameter.name)
     ]
 
 
@@ -37,6 +42,18 @@ def assign(parameter: Parameter, values: Any) -> None:
     values.
     """
     ops.assign(parameter, Tensor(values))
+
+
+def pack(parameters: Sequence[Parameter]) -> Tensor:
+    """Return a copy of some one-dimensional parameters as one vector, on their device."""
+    return ops.concat(parameters)
+
+
+def unpack_into(vector: Tensor, parameters: Sequence[Parameter]) -> None:
+    """Undo `pack`: set the parameters in place, from a vector on their device."""
+    sizes = [parameter.size for parameter in parameters]
+    for parameter, values in zip(parameters, ops.split(vector, sizes), strict=True):
+        ops.assign(parameter, values)
 
 
 def load_parameters(network: nn.Cell, arrays: Arrays, *, strict: bool = True) -> None:
