@@ -32,10 +32,15 @@ def find_missing_kernels(nodes):
     }
 
 
+def trace_ops(function, *arguments):
+    """Return the nodes of a function's graph, and of the functions that it calls."""
+    graph = function.get_concrete_function(*arguments).graph.as_graph_def()
+    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+
+
 def without_a_kernel(function, *arguments):
     """Return the ops that lack one, with their types, and the number of ops that were checked."""
-    graph = function.get_concrete_function(*arguments).graph.as_graph_def()
-    nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+    nodes = trace_ops(function, *arguments)
     return find_missing_kernels(nodes), len(nodes)
 
 

@@ -14,7 +14,7 @@ from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.dataloading.loader import Batch
 from tensorflow_epl_resnet.distributed.process_group import ProcessGroup
 from tensorflow_epl_resnet.engine import strategies
-from tensorflow_epl_resnet.engine.epoch import format_iteration_line
+from tensorflow_epl_resnet.engine.loss_log import format_iteration_line
 
 _DEFAULT_CLASS_COUNT = 10000  # as in the reference
 _IMAGE_COUNT = 64

@@ -110,14 +110,15 @@ def _run_epochs(run: TrainingRun, training: Training) -> ClassificationMetrics:
                 train_scores = train_one_epoch(training, steps_per_epoch, run.steps)
         scores = {"train": train_scores}
 
-        with trainer.whole_model():
-            if not is_probe and _needs_recalibration(training, steps_per_epoch):
-                recalibrate_statistics(training, epoch)
-            _return_to_probe_if_better(run, training, evaluator, epoch)
-            is_last = epoch + 1 == config.epochs
-            if is_probe or is_last or (epoch + 1) % config.eval_interval == 0:
+        # Only the probe and the last epoch need the whole network for more than their scores.
+        is_last = epoch + 1 == config.epochs
+        if is_probe or is_last or (epoch + 1) % config.eval_interval == 0:
+            with trainer.whole_model():
+                if not is_probe and _needs_recalibration(training, steps_per_epoch):
+                    recalibrate_statistics(training, epoch)
+                _return_to_probe_if_better(run, training, evaluator, epoch)
                 metrics = evaluator.evaluate(training.data.val)
-                scores["val"] = metrics.scores()
+            scores["val"] = metrics.scores()
         run.log.record([epoch], flatten_scores(scores))
         # A sharded checkpoint is written by all workers together, each with its own variables.
         run.end_epoch(samples_per_epoch, scores, save_checkpoint, is_sharded=True)

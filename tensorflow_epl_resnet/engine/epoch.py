@@ -5,7 +5,6 @@ stage. A replica is one batch of --batch-size in each step, and a copy may stand
 """
 
 import itertools
-import math
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -22,6 +21,7 @@ from common.run.recalibration import average_statistics
 from common.run.steps import Steps
 from tensorflow_epl_resnet.dataloading import loader
 from tensorflow_epl_resnet.engine import checkpointing, optimizers, replica_statistics
+from tensorflow_epl_resnet.engine.loss_log import LossLog
 from tensorflow_epl_resnet.engine.training import DivergedError, Training
 
 
@@ -57,26 +57,20 @@ def train_one_epoch(training: Training, steps_per_epoch: int, steps: Steps) -> d
     # Says under which index, and of how many, a checkpoint inside the epoch stores this copy's
     # state.
     steps.replica = (trainer.copy_index, trainer.num_copies)
-    losses = _resume_inside_epoch(training, steps)
+    loss_log = LossLog(training, steps, steps_per_epoch, _resume_inside_epoch(training, steps))
 
     remaining_steps = steps.begin(steps_per_epoch, config.global_batch_size)
     for step, (pixels, labels) in zip(remaining_steps, steps.time_batches(batches), strict=True):
-        iteration = epoch * steps_per_epoch + step  # as the log counts
         update = earlier_updates + step  # as the schedule and the average count
         started = time.perf_counter()
-        loss = float(trainer.step(pixels, labels))
+        loss = trainer.step(pixels, labels)
         if average:
             average.update(tf.constant(compute_decay(config, update)))
-        if math.isfinite(loss):
-            losses.append(loss)
-        elif not trainer.may_overflow:
-            raise DivergedError(f"the loss of step {iteration} is not finite")
-        line = format_iteration_line(iteration, time.perf_counter() - started)
-        steps.log.record([epoch, step], {"train.loss": loss}, line)
-        steps.log.advance(0, loss)  # shows the loss; `steps.end` moves the progress bar
+        loss_log.add(step, loss, seconds=time.perf_counter() - started)
         should_save = steps.end(loss, partial(learning_rate_at, update))
         if should_save:
-            _save_inside_epoch(training, steps, losses)
+            _save_inside_epoch(training, steps, loss_log.read_losses())
+    losses = loss_log.read_losses()
 
     trainer.average_statistics()  # batch normalisation's, over the workers
     if average:
@@ -92,11 +86,6 @@ def train_one_epoch(training: Training, steps_per_epoch: int, steps: Steps) -> d
             "dynamic, or a lower --communication-fp16-scale."
         )
     return {"loss": fmean(losses), "ips": steps.speed()}
-
-
-def format_iteration_line(iteration: int, seconds: float) -> str:
-    """Return the line that the reference prints after each step."""
-    return f"[Iteration {iteration} ], Time: {seconds:.4} ."
 
 
 def recalibrate_statistics(training: Training, epoch: int) -> None:

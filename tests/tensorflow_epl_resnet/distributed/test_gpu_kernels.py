@@ -10,7 +10,8 @@ from tensorflow_epl_resnet.config import Config
 from tensorflow_epl_resnet.engine import strategies
 from tensorflow_epl_resnet.parallel import gradients
 from tensorflow_epl_resnet.parallel.collectives import Group
-from tests.gpu_kernels import without_a_kernel
+from tensorflow_epl_resnet.parallel.pipelines.links import Link
+from tests.gpu_kernels import find_missing_kernels, trace_ops, without_a_kernel
 
 SWITCHES = {
     "plain": {"optimizer": "sgd"},
@@ -20,15 +21,26 @@ SWITCHES = {
     "bfloat16": {"split": True, "amp_level": "O1", "amp_dtype": "bfloat16"},
 }
 ON_THE_HOST = {("Const", "string")}  # an assertion's message
+PIPELINE_SWITCHES = {
+    "float32": {"gradient_checkpoint_type": "auto"},
+    "float16": {"amp_level": "O1"},
+    "bfloat16": {"amp_level": "O1", "amp_dtype": "bfloat16"},
+}
+
+
+def become_worker(monkeypatch, index, count):
+    """Make this process one of several workers. A trace needs none of the others."""
+    parallel.init(parallel.Config({}))
+    attributes = vars(Group(0, index, count, "")) | {"_subgroups": {}}
+    for name, value in attributes.items():
+        monkeypatch.setattr(parallel.Env.get().cluster, name, value, raising=False)
+    monkeypatch.setattr(gradients, "set_to_weighted_sum", lambda *_: None)
 
 
 @pytest.mark.release
 @pytest.mark.parametrize("switches", SWITCHES)
 def test_the_step_of_one_of_two_workers(monkeypatch, switches):
-    parallel.init(parallel.Config({}))
-    for name, value in vars(Group(0, 0, 2, "")).items():  # a trace needs no second worker
-        monkeypatch.setattr(parallel.Env.get().cluster, name, value, raising=False)
-    monkeypatch.setattr(gradients, "set_to_weighted_sum", lambda *_: None)
+    become_worker(monkeypatch, 0, 2)
     config = replace(Config(model="resnet50", image_size=32), **SWITCHES[switches])
     trainer = strategies.build_trainer(config, 10, 100)
     labels = tf.TensorSpec([4], tf.int64)
@@ -38,6 +50,29 @@ def test_the_step_of_one_of_two_workers(monkeypatch, switches):
         tf.function(trainer.loss.compute_top_k_and_losses), features, labels
     )[0]
     assert count > 1000 and missing <= ON_THE_HOST
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("switches", PIPELINE_SWITCHES)
+@pytest.mark.parametrize("stage", range(3))
+def test_the_step_of_a_stage_in_one_of_two_pipelines(monkeypatch, stage, switches):
+    become_worker(monkeypatch, stage, 6)
+    monkeypatch.setattr(Link, "send", Link._send_and_wait)  # a trace sees no other thread
+    config = Config(model="resnet8", image_size=32, pipeline_num_micro_batch=2)
+    config = replace(config, auto_auto_parallel=True, pipeline_num_stages=3)
+    trainer = strategies.build_trainer(replace(config, **PIPELINE_SWITCHES[switches]), 10, 100)
+
+    @tf.function(autograph=False)
+    def step_and_gather(pixels, labels):
+        """Hold in one graph what a stage runs eagerly, and the functions that it calls."""
+        loss = trainer.step(pixels, labels)
+        return loss, [trainer._stage_weights._traced_broadcast(index) for index in range(3)]
+
+    batch = tf.TensorSpec([4, 32, 32, 3], tf.uint8), tf.TensorSpec([4], tf.int64)
+    nodes = trace_ops(step_and_gather, *batch)
+    transfers = {"CollectiveBcastSendV2", "CollectiveBcastRecvV2", "CollectiveReduceV2"}
+    assert {"Conv2DBackpropFilter", *transfers} <= {node.op for node in nodes}
+    assert find_missing_kernels(nodes) <= ON_THE_HOST
 
 
 @pytest.mark.release
