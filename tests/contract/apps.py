@@ -185,9 +185,9 @@ APPS = [
         ),
         has_training_tools=True,
         wrong_collective=(
-            "parallel/cluster.py",
-            'self._reduce(x, "Add")',
-            'self._reduce(x, "Max")',
+            "parallel/collectives.py",
+            'self._all_reduce(x, "Add")',
+            'self._all_reduce(x, "Max")',
         ),
     ),
 ]
