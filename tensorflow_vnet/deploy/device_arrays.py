@@ -3,6 +3,7 @@
 The host then gets each voxel's mean logits once, and not those of every window and mirror image.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from typing import Any
@@ -18,7 +19,7 @@ from tensorflow_vnet.imaging.arrays import HOST, Arrays, Floats, Sums
 from tensorflow_vnet.imaging.labels import Labels
 from tensorflow_vnet.imaging.predictor import Device
 
-_MEMORY_SHARE = 1 / 8  # of a GPU's, for the sums; finishing their planes takes twice as much again
+_MEMORY_SHARE = 1 / 8  # of a GPU's, for the sums; finishing planes makes a few copies of them
 _MAX_BYTES = 2**32  # some kernels count a tensor's elements in 32 bits
 _CHECK_SCAN_SHAPE = (20, 9, 6, 2)
 _CHECK_WINDOW = (8, 6, 4)
@@ -29,7 +30,8 @@ _CHECK_TOLERANCE = 1e-4
 class _DeviceSums:
     """Has all open planes in one variable, so that a window takes a few kernels and not hundreds.
 
-    Its last axis holds the outputs' weighted logits, and then the weights.
+    It has a row for each voxel, with the outputs' weighted logits and then the weights. A window is
+    scattered into its rows, since TensorFlow would copy the whole variable to read a slice.
     """
 
     def __init__(self, shape: Sequence[int]) -> None:
@@ -37,22 +39,30 @@ class _DeviceSums:
         self._sums: Any = None  # made for the first window, which tells the number of outputs
         self._first_open_x = 0
 
+    def _find_rows(self, box: Sequence[slice]) -> tf.Tensor:
+        """Return the row of each voxel of a box, as int64, since int32 is computed on the host."""
+        x, y, z = (tf.range(voxels.start, voxels.stop, dtype=tf.int64) for voxels in box)
+        _, y_size, z_size = self._shape
+        open_x = x - self._first_open_x
+        return (open_x[:, None, None] * y_size + y[:, None]) * z_size + z
+
     def add(self, box: Sequence[slice], weighted_logits: tf.Tensor, weights: tf.Tensor) -> None:
         terms = tf.concat([weighted_logits, weights[..., None]], -1)
         if self._sums is None:
-            self._sums = tf.Variable(tf.zeros([*self._shape, terms.shape[-1]]), trainable=False)
-        xs, ys, zs = box
-        open_xs = slice(xs.start - self._first_open_x, xs.stop - self._first_open_x)
-        sums_in_box = self._sums[open_xs, ys, zs]
-        sums_in_box.assign(sums_in_box + terms)
+            zeros = tf.zeros([math.prod(self._shape), terms.shape[-1]])
+            self._sums = tf.Variable(zeros, trainable=False)
+        self._sums.scatter_add(tf.IndexedSlices(terms, self._find_rows(box)))
 
     def finish_planes(self, end_x: int) -> Iterator[Floats]:
-        count = end_x - self._first_open_x
-        means = np.asarray(self._sums[:count, ..., :-1] / self._sums[:count, ..., -1:])
+        plane_count = end_x - self._first_open_x
+        plane_shape = self._shape[1:]
+        row_count = plane_count * math.prod(plane_shape)
+        sums = self._sums.read_value()
+        means = np.asarray(sums[:row_count, :-1] / sums[:row_count, -1:])
         # The planes that stay open move to the front, and zeros follow them.
-        self._sums.assign(tf.pad(self._sums[count:], [(0, count), (0, 0), (0, 0), (0, 0)]))
+        self._sums.assign(tf.pad(sums[row_count:], [(0, row_count), (0, 0)]))
         self._first_open_x = end_x
-        return iter(means)
+        return iter(means.reshape(plane_count, *plane_shape, -1))
 
 
 class DeviceArrays:

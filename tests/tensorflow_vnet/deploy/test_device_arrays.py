@@ -79,7 +79,7 @@ def test_the_host_sums_a_scan_for_which_the_device_has_no_room():
     for room, is_on_device in ((needed_bytes, True), (needed_bytes - 1, False)):
         predictor = replace(build_predictor(LABELS, []), device=ROOMY._replace(max_sum_bytes=room))
         nodes = record_eager_ops(predictor.compute_window_logits, scan)
-        assert any(node.op == "ResourceStridedSliceAssign" for node in nodes) == is_on_device
+        assert any(node.op == "ResourceScatterAdd" for node in nodes) == is_on_device
 
 
 def test_logits_that_are_not_finite_stop_the_prediction():
