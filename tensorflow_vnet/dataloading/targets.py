@@ -22,11 +22,20 @@ class Targets:
     `table` is None if each voxel has exactly one known label, whose index is then its code.
     """
 
-    def __init__(self, labels: Labels, tables: Sequence[Any], twins: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        labels: Labels,
+        tables: Sequence[Any],
+        twins: Sequence[int] = (),
+        empty_patches: Sequence[float] = (),
+    ) -> None:
         """Merge the `tables` of all cases.
 
         `twins` lists pairs of label values that swap in a mirror image, such as the two kidneys.
+        A flat network's loss needs `empty_patches`: for each foreground label, how many patches of
+        a case lack it for each that has it.
         """
+        self.empty_patches = empty_patches
         one_hot_rows = np.eye(len(labels), dtype=int).tolist()
         code_by_row = {tuple(row): code for code, row in enumerate(one_hot_rows)}
 

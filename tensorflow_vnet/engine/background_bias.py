@@ -1,12 +1,13 @@
 """Shifting a flat network's background logit to where its training images score best.
 
-Most patches lie on a label, so a network expects more foreground than whole images have. In an
+Many patches lie on a label, so a network expects more foreground than whole images have. In an
 image with one small defect, a few false pixels then cost most of the Dice. The shift becomes part
 of the last layer's bias, so every engine applies it.
 """
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +23,7 @@ from tensorflow_vnet.imaging.predictor import Predictor
 from tensorflow_vnet.modeling.light_vnet import LightVNet
 
 SHIFTS = (0, -2, -1, -0.5, 0.5, 1, 1.5, 2, 3, 4, 5, 6)  # no shift comes first
-_TOTAL_PIXELS = 3_000_000  # of the slices that are tried, roughly
+_TOTAL_PIXELS = 5_000_000  # of the slices that are tried, roughly
 _MIN_SLICES = 4
 _MAX_SLICES = 64
 _MIN_GAIN = 0.01  # of Dice; for less, the probabilities stay as they were learnt
@@ -30,8 +31,9 @@ _MIN_GAIN = 0.01  # of Dice; for less, the probabilities stay as they were learn
 
 def _list_slices(train: SurveyedCases) -> list[tuple[int, int]]:
     """Return the case and the z of some slices, evenly spread over the training cases."""
-    scan, _, _ = prepared_cases.open_case(train.folders[0])
-    count = int(np.clip(_TOTAL_PIXELS / math.prod(scan.shape[:2]), _MIN_SLICES, _MAX_SLICES))
+    scan_shapes = [prepared_cases.read_headers(folder)[0]["shape"] for folder in train.folders]
+    mean_pixels = np.mean([math.prod(shape[:2]) for shape in scan_shapes])
+    count = int(np.clip(_TOTAL_PIXELS / mean_pixels, _MIN_SLICES, _MAX_SLICES))
     slices = []
     for position in np.linspace(0, len(train), count, endpoint=False):
         item, share = divmod(position, 1)
@@ -86,7 +88,9 @@ def adjust(state: State, predictor: Predictor) -> None:
         return
     network = state.step.network
     assert isinstance(network, LightVNet) and isinstance(data.train, SurveyedCases)
-    if shift := _find_shift(predictor, data.train, state.group):
+    # Twice as many slices tell more than their mirror images would.
+    unmirrored = replace(predictor, config=replace(predictor.config, mirror=False))
+    if shift := _find_shift(unmirrored, data.train, state.group):
         bias = network.output.bias
         bias[0].assign(bias[0] + shift)
         state.group.info(

@@ -19,6 +19,7 @@ from tensorflow_vnet.modeling.networks import choose_dtype
 
 # Of all windows together. With fewer, the few seconds of a conversion are not won back.
 MIN_VOXELS_PER_THREAD = 60_000_000
+_MIN_FLAT_PIXELS_PER_THREAD = 15_000_000
 
 
 def choose_predictor(predictor: Predictor, state: State) -> Predictor:
@@ -29,7 +30,8 @@ def choose_predictor(predictor: Predictor, state: State) -> Predictor:
         return predictor
     engine = onnx_engine.choose("cpu", tf.config.threading.get_intra_op_parallelism_threads())
     voxels = forecast.count_windows(state) * math.prod(config.input_shape) / state.group.size
-    if engine.library != onnx_engine.OPENVINO or voxels < MIN_VOXELS_PER_THREAD * engine.threads:
+    min_voxels = _MIN_FLAT_PIXELS_PER_THREAD if config.flat else MIN_VOXELS_PER_THREAD
+    if engine.library != onnx_engine.OPENVINO or voxels < min_voxels * engine.threads:
         return predictor
     with scratch_folder() as scratch, silence_output(), watchdog.suspend_timeout():
         file = scratch / onnx_engine.FILE

@@ -60,6 +60,7 @@ class TrainStep:
         self.added_outputs = list(added_outputs)
         self.table = targets.build_training_table() if targets else None
         self.are_regions = bool(targets and targets.are_regions)
+        self.empty_patches = targets.empty_patches if targets else ()
         self.variables = list(network.trainable_variables)
         self.optimizer = OPTIMIZERS[config.optimizer](config, self.variables)
         self.loss_scale = LossScale()
@@ -85,7 +86,7 @@ class TrainStep:
         config = self.config
         logits = self.network(tf.cast(volumes, choose_dtype(config)), training=True)
         if config.flat and config.loss == "batch_dice_ce":
-            loss = losses.compute_flat_loss(logits, masks, self.table)
+            loss = losses.compute_flat_loss(logits, masks, self.empty_patches, self.table)
         else:
             case_losses = losses.compute_case_losses(config.loss, logits, masks, self.table)
             loss = tf.reduce_mean(case_losses)

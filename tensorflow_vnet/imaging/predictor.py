@@ -4,6 +4,7 @@ The *grid* is the network's input shape. A label's *doubt* is one minus the Dice
 own probabilities expect. *Regions* are labels that may overlap.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,10 +15,11 @@ from numpy.typing import NDArray
 
 from common import watchdog
 from common.errors import RunError
-from tensorflow_vnet.config import Config
+from tensorflow_vnet.config import FLAT_AXIS, Config
 from tensorflow_vnet.imaging import grid, precision, resampling, windows
 from tensorflow_vnet.imaging.arrays import HOST, Array, Arrays
 from tensorflow_vnet.imaging.doubt import Doubt
+from tensorflow_vnet.imaging.files.profiles import swap_axes
 from tensorflow_vnet.imaging.files.volumes import Volume, turn_between, turn_slices_along
 from tensorflow_vnet.imaging.label_map import LabelMap
 from tensorflow_vnet.imaging.labels import Labels
@@ -25,6 +27,7 @@ from tensorflow_vnet.imaging.precision import Forward
 from tensorflow_vnet.imaging.probabilities import SparseProbabilities
 
 Floats = NDArray[np.float32]
+_MAX_SLICE_VALUES = 1 << 24  # a slice with more logits is not held whole
 
 
 class Prediction(NamedTuple):
@@ -120,24 +123,38 @@ class Predictor:
             return self.device.arrays
         return HOST
 
-    def _predict_logit_planes(self, prepared: Floats) -> Iterator[Floats]:
-        """Slide the networks over a normalised and resampled scan, and yield its planes' logits."""
-        window = windows.choose_shape(self.config, prepared.shape)
-        arrays = self._choose_arrays(prepared.shape, window)
+    def _choose_plane_axis(self, *shapes: Sequence[int]) -> int:
+        """Return the axis along which a scan of these shapes is worked through, plane by plane.
+
+        Along x, an image's planes are single lines of pixels, and so many small steps are slow.
+        A flat network's planes are therefore whole slices, unless those are very large.
+        """
+        values = max(math.prod(shape[:2]) for shape in shapes) * self.labels.outputs
+        return FLAT_AXIS if self.config.flat and values <= _MAX_SLICE_VALUES else 0
+
+    def _predict_logit_planes(self, prepared: Floats, axis: int) -> Iterator[Floats]:
+        """Slide the networks over a normalised and resampled scan, and yield its planes' logits.
+
+        The planes are those of the scan with `axis` and x swapped. Along z, a window is mostly a
+        whole plane, so a device would have nothing to sum.
+        """
+        window = swap_axes(windows.choose_shape(self.config, prepared.shape), 0, axis)
+        arrays = HOST if axis else self._choose_arrays(prepared.shape, window)
 
         def forward(batch: Floats, is_mirrored: bool) -> Array:  # noqa: FBT001
-            if is_mirrored:
-                return self._compute_mirrored_logits(batch, arrays)
-            return self._compute_logits(batch, arrays)
+            compute = self._compute_mirrored_logits if is_mirrored else self._compute_logits
+            logits = compute(batch.swapaxes(1, axis + 1), arrays)
+            return logits.swapaxes(1, axis + 1) if axis else logits
 
         foreground = partial(arrays.compute_foreground, self.labels)
         batch_size = 1 if self.config.flat else self.config.batch_size  # its windows are large
         network = windows.Network(forward, foreground, batch_size, self.config.mirror, arrays)
-        return windows.predict_logit_planes(network, prepared, window)
+        return windows.predict_logit_planes(network, prepared.swapaxes(0, axis), window)
 
     def compute_window_logits(self, prepared: Floats) -> Floats:
         """Return all logits of a small scan that is already normalised and resampled."""
-        return np.stack(list(self._predict_logit_planes(prepared)))
+        axis = self._choose_plane_axis(prepared.shape)
+        return np.stack(list(self._predict_logit_planes(prepared, axis))).swapaxes(0, axis)
 
     def _choose_precision(self, prepared: Floats) -> tuple["Predictor", tuple[str, ...]]:
         """Return the predictor to run a scan's windows with, and a remark if bfloat16 fails."""
@@ -167,7 +184,9 @@ class Predictor:
         with watchdog.suspend_timeout():
             prepared = resampling.prepare_scan(self.config, scan.voxels, scan.spacing)
         chosen, remarks = self._choose_precision(prepared)
-        logits = chosen._predict_logit_planes(prepared)
+        axis = self._choose_plane_axis(prepared.shape, scan.shape)
+        swapped_shape = swap_axes(scan.shape, 0, axis)
+        logits = chosen._predict_logit_planes(prepared, axis)
 
         def is_foreground(probabilities: Floats) -> NDArray[np.bool_]:
             return self.labels.compute_foreground_probability(probabilities) >= 0.5
@@ -175,16 +194,25 @@ class Predictor:
         # Resampled logits would move each border towards the less certain of its two labels.
         doubt = Doubt(self.labels)
         probabilities = (doubt.add(self.labels.to_probabilities(plane)) for plane in logits)
-        build_map = None
+        stored = SparseProbabilities(self.labels.first_foreground_output)
         if self.config.probabilities:
-            stored = SparseProbabilities(self.labels.first_foreground_output)
             probabilities = (stored.add(plane) for plane in probabilities)
-            build_map = partial(stored.build_map, shape=scan.shape)
-        planes = resampling.restore_planes(probabilities, len(prepared), scan.shape, is_foreground)
-        mask = self.labels.decode(planes, scan.shape)
+
+        def build_map(output: int) -> Floats:
+            return stored.build_map(output, swapped_shape).swapaxes(0, axis)
+
+        plane_count = prepared.shape[axis]
+        planes = resampling.restore_planes(probabilities, plane_count, swapped_shape, is_foreground)
+        mask = self.labels.decode(planes, swapped_shape)
+        mask.codes = np.ascontiguousarray(mask.codes.swapaxes(0, axis))
         remaining_shares = self._erase_stray_parts(mask)
         doubts = doubt.compute_by_label(remaining_shares)
-        return Prediction(mask, doubts, build_map=build_map, remarks=remarks)
+        return Prediction(
+            mask,
+            doubts,
+            build_map=build_map if self.config.probabilities else None,
+            remarks=remarks,
+        )
 
     def segment(self, scan: Volume, modalities: Sequence[str]) -> Prediction:
         """Return a scan's mask, by one pass or by sliding windows, as the network was trained."""

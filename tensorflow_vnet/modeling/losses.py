@@ -5,6 +5,7 @@ The *reference* is NVIDIA's V-Net for TensorFlow, whose scripts and flags this a
 Label 0 is the background, so the labels from 1 on are the foreground.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tensorflow_vnet.modeling import partial_losses
 
 _EPSILON = 1e-6
 _SPATIAL_AXES = (1, 2, 3)
+_LOG_DICE_WEIGHT = 0.5  # against the cross-entropy
 
 # Where labels overlap or are unknown, a mask holds codes, and this table gives each label's state
 # at each code. It is None if the mask simply holds the labels.
@@ -74,24 +76,37 @@ def _combine_terms(kind: str, terms: partial_losses.Terms) -> tf.Tensor:
     return dice_loss / 2 + terms.cross_entropy / tf.maximum(terms.labelled, 1)
 
 
-def compute_flat_loss(logits: tf.Tensor, masks: tf.Tensor, table: Table = None) -> tf.Tensor:
-    """Return batch_dice_ce for a flat network, in which half of the Dice loss is by patch.
+def _average(values: tf.Tensor, is_counted: tf.Tensor, axis: int | None = None) -> tf.Tensor:
+    """Return the mean of the values at which `is_counted` is 1, or 0 if there are none."""
+    count = tf.reduce_sum(is_counted, axis)
+    return tf.reduce_sum(values * is_counted, axis) / tf.maximum(count, 1)
 
-    A pooled Dice overlooks a small defect beside a large one, while the score counts each image
-    alike. The pooled half still counts false pixels in the patches that lack the label.
+
+def compute_flat_loss(
+    logits: tf.Tensor, masks: tf.Tensor, empty_patches: Sequence[float], table: Table = None
+) -> tf.Tensor:
+    """Return batch_dice_ce for a flat network, in which a patch's Dice stands for its image's.
+
+    `empty_patches` says for each foreground label how many patches of an image lack it, for each
+    patch that has it. A patch's Dice also counts the false pixels of that many patches, at the rate
+    of those in the batch that lack the label. Without them, a network learns to take every blank
+    area for the inside of a large structure.
+
+    The loss is the logarithm of that Dice. A small defect's Dice starts near 0, and its gradient
+    would otherwise be as small.
     """
     if table is None:
         table = np.eye(logits.shape[-1], dtype=np.int8)
     terms = partial_losses.compute_terms(logits, masks, table)
     intersections = terms.intersection[1:]  # by foreground label and patch
     sizes = terms.sizes[1:]
-    pooled_dice = (2 * tf.reduce_sum(intersections, 1) + 1) / (tf.reduce_sum(sizes, 1) + 1)
     has_label = tf.cast(intersections > 0, tf.float32)
-    patch_losses = has_label * (1 - (2 * intersections + 1) / (sizes + 1))
-    patch_loss = tf.reduce_sum(patch_losses) / tf.maximum(tf.reduce_sum(has_label), 1)
+    lacks_label = tf.cast(terms.known[1:] > 0, tf.float32) - has_label
+    false_pixels = _average(sizes, lacks_label, axis=1) * empty_patches  # by label
+    dice = (2 * intersections + 1) / (sizes + false_pixels[:, None] + 1)
+    dice_loss = _average(-tf.math.log(dice), has_label)
     labelled_pixels = tf.maximum(tf.reduce_sum(terms.labelled), 1)
-    cross_entropy = tf.reduce_sum(terms.cross_entropy) / labelled_pixels
-    return cross_entropy + (1 - tf.reduce_mean(pooled_dice) + patch_loss) / 2
+    return tf.reduce_sum(terms.cross_entropy) / labelled_pixels + _LOG_DICE_WEIGHT * dice_loss
 
 
 def compute_case_losses(

@@ -30,7 +30,7 @@ MEMBRANES = Setup(
     masks="{}/masks",
     split_flags=("--train-split", "0.8", "--shuffle-split", "false"),
     held_out="slice2[4-9]",
-    steps=350,
+    steps=750,
     peer_flags="--patch 64 --batch-size 4",
 )
 TILES = Setup(
@@ -38,7 +38,7 @@ TILES = Setup(
     masks="{}-masks",
     split_flags=("--group-by", "{}-groups.csv:tile"),
     held_out="^val/",
-    steps=250,
+    steps=2200,
     peer_flags="--patch 64 --batch-size 4 --window-step 1",
 )
 

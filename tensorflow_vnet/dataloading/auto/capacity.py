@@ -15,6 +15,14 @@ _CPU_PATCH_PIXELS = 192 * 192
 _CPU_FIRST_WIDTH = 16
 _CPU_LATER_WIDTHS = (32, 64, 96, 128)
 
+# For thin labels in flat images, on a CPU:
+_THIN_PATCH_PIXELS = 96 * 96
+_THIN_BATCH_PIXELS = 5 * _THIN_PATCH_PIXELS
+_THIN_MIN_BATCH_SIZE = 4
+_THIN_MAX_BATCH_SIZE = 8
+_THIN_LATER_WIDTHS = (24, 32, 48, 64)
+_THIN_STEPS_FACTOR = 3
+
 _GPU_STEPS_FACTOR = 4
 _GPU_WIDTHS = (32, 64, 128, 256, 320, 320)
 _GPU_MAX_BATCH_VOXELS = 1 << 23
@@ -31,6 +39,7 @@ class Capacity(NamedTuple):
     batch_voxels: int
     widths: tuple[int, ...]  # the channels of each level of the deepest network allowed
     steps: int
+    min_batch_size: int = 2
     max_batch_size: int = 4
 
 
@@ -64,3 +73,19 @@ def flatten(limits: Capacity, *, has_gpu: bool) -> Capacity:
         return limits._replace(patch_voxels=_CPU_PATCH_PIXELS)
     patch_pixels = min(limits.patch_voxels, _GPU_MAX_PATCH_PIXELS)
     return limits._replace(patch_voxels=patch_pixels, max_batch_size=_GPU_MAX_FLAT_BATCH_SIZE)
+
+
+def narrow(limits: Capacity, *, has_given_widths: bool) -> Capacity:
+    """Return a CPU's flat limits for thin labels: more steps, each of which is far cheaper.
+
+    Such labels are told by what is near them, so small patches and few channels suffice.
+    """
+    first_width = limits.widths[0]
+    return Capacity(
+        patch_voxels=_THIN_PATCH_PIXELS,
+        batch_voxels=_THIN_BATCH_PIXELS,
+        widths=(first_width, *(max(first_width, width) for width in _THIN_LATER_WIDTHS)),
+        steps=limits.steps if has_given_widths else _THIN_STEPS_FACTOR * limits.steps,
+        min_batch_size=_THIN_MIN_BATCH_SIZE,
+        max_batch_size=_THIN_MAX_BATCH_SIZE,
+    )

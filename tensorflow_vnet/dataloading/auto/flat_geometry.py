@@ -61,6 +61,12 @@ def _list_thicknesses(measures: Sequence[Measures]) -> Floats:
     return np.array([figures[:, THICKNESS] for figures in survey.group_by_label(measures).values()])
 
 
+def are_labels_thin(measures: Sequence[Measures]) -> bool:
+    """Return whether every label is often so thin that it needs all of the images' pixels."""
+    in_pixels = _list_thicknesses(measures) / [case.spacing[0] for case in measures]
+    return bool(np.nanpercentile(in_pixels, _THIN_PERCENTILE, axis=1).max() < _MIN_THICKNESS)
+
+
 def _measure_spread(values: Floats) -> float:
     low, high = np.percentile(values, _SIDE_PERCENTILES)
     return float(high / low)

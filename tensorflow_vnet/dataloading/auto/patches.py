@@ -13,18 +13,24 @@ from typing import Any
 import numpy as np
 import SimpleITK
 from numpy.typing import NDArray
+from PIL import Image
 
 from common import machine
-from tensorflow_vnet.config import Config
+from tensorflow_vnet.config import FLAT_AXIS, Config
 from tensorflow_vnet.dataloading.auto import augmentation, flat_augmentation, prepared_cases
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
 from tensorflow_vnet.dataloading.cases import Batch
 
 _FOREGROUND_PROBABILITY = 2 / 3  # that a patch is placed near a label
+_FLAT_FOREGROUND_PROBABILITY = 0.5  # a flat network's loss needs patches without the label too
 _MAX_THREADS = 8
 # These set apart the random numbers that come from one seed.
 _ORDER_STREAM = 0
 _PATCH_STREAM = 1
+_PILLOW_FILTERS = {
+    SimpleITK.sitkLinear: Image.Resampling.BILINEAR,
+    SimpleITK.sitkNearestNeighbor: Image.Resampling.NEAREST,
+}
 
 
 def _draw_centre(
@@ -39,12 +45,18 @@ def _draw_centre(
     scan_centre = (np.array(shape) - 1) / 2
     # Offsets are in voxels, from the scan's centre to the patch's.
     max_offset = np.abs(shape - patch) / 2 + patch // 16
-    offset = random.uniform(-1, 1, 3) * (max_offset + 0.5)
+    spread = max_offset + 0.5
+    foreground_probability = _FOREGROUND_PROBABILITY
+    if config.flat:
+        # Centres are drawn up to the image's edges and moved in, or few patches would show those.
+        spread = np.maximum(spread, np.divide(shape, 2))
+        foreground_probability = _FLAT_FOREGROUND_PROBABILITY
+    offset = random.uniform(-1, 1, 3) * spread
 
     point_labels = points[:, 0]
     foreground_labels = np.unique(point_labels[point_labels > 0])
     label = 0  # the background, which has points only in a sparsely labelled mask
-    if len(foreground_labels) and random.random() < _FOREGROUND_PROBABILITY:
+    if len(foreground_labels) and random.random() < foreground_probability:
         label = random.choice(foreground_labels)
     voxels = points[point_labels == label, 1:]
     if len(voxels):
@@ -72,6 +84,20 @@ def _warp(values: Any, matrix: Any, origin: Any, shape: Any, interpolator: int) 
     itk_matrix = matrix[::-1, ::-1].ravel().tolist()
     resample.SetTransform(SimpleITK.AffineTransform(itk_matrix, origin[::-1].tolist()))
     return SimpleITK.GetArrayFromImage(resample.Execute(SimpleITK.GetImageFromArray(values)))
+
+
+def _warp_slice(
+    values: Any, matrix: Any, origin: Any, shape: Any, interpolator: int
+) -> NDArray[Any]:
+    """Do the work of `_warp` for a patch of one slice, in a fraction of SimpleITK's time."""
+    z = round(origin[FLAT_AXIS])
+    image = Image.fromarray(values[:, :, z].T.astype(np.float32))
+    # Pillow counts from a pixel's corner, and not from its centre.
+    shift = origin[:2] + 0.5 - matrix[:2, :2].sum(1) / 2
+    coefficients = np.column_stack([matrix[:2, :2], shift]).ravel().tolist()
+    resampling = _PILLOW_FILTERS[interpolator]
+    warped = image.transform(tuple(shape[:2]), Image.Transform.AFFINE, coefficients, resampling)
+    return np.asarray(warped).T[..., None].astype(values.dtype)
 
 
 def _vary_values(
@@ -112,14 +138,15 @@ def read_patch(
     # Where the patch's first voxel lies within that box.
     origin = centre - matrix @ half_patch - start
 
+    warp = _warp_slice if config.flat else _warp
     channels = [
-        _warp(values.astype(np.float32), matrix, origin, shape, SimpleITK.sitkLinear)
+        warp(values.astype(np.float32), matrix, origin, shape, SimpleITK.sitkLinear)
         for values in np.moveaxis(scan[box], 3, 0)
     ]
     patch = np.stack(channels, -1)
     if config.augment:
         patch = _vary_values(config, patch, random, is_colour=train.is_colour)
-    codes = _warp(mask[box], matrix, origin, shape, SimpleITK.sitkNearestNeighbor)
+    codes = warp(mask[box], matrix, origin, shape, SimpleITK.sitkNearestNeighbor)
     # An odd number of flips makes a mirror image, in which left and right labels swap.
     is_mirrored = bool(np.linalg.det(matrix) < 0)
     return patch, train.targets.translate_codes(item, codes, is_mirrored=is_mirrored)

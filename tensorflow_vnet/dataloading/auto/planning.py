@@ -41,7 +41,6 @@ from tensorflow_vnet.distributed.device import Gpu
 from tensorflow_vnet.imaging.label_map import UNKNOWN
 
 EPOCH_STEPS = 250
-_MIN_BATCH_SIZE = 2
 _FLAT_RATE_FACTOR = 2  # for the usual number of steps, or more
 _MAX_FLAT_RATE_FACTOR = 4
 _SCRIBBLE_SMOOTHNESS = 2.0  # the weight of the loss that lets scribbles spread to the borders
@@ -151,7 +150,7 @@ def _plan_network(config: Config, measures: Sequence[Measures], limits: Capacity
     return _propose(
         config,
         input_shape=input_shape,
-        batch_size=min(max(_MIN_BATCH_SIZE, fitting_patches), limits.max_batch_size),
+        batch_size=min(max(limits.min_batch_size, fitting_patches), limits.max_batch_size),
         kernels=topology.choose_kernels(config),
         widths=topology.choose_widths(limits.widths, levels=len(config.strides) + 1),
     )
@@ -209,6 +208,8 @@ def plan(
     if config.flat:
         measures = list(map(flat_geometry.lay_flat, measures))
     limits = estimate_capacity(config, task, gpu)
+    if config.flat and not gpu and flat_geometry.are_labels_thin(measures):
+        limits = capacity.narrow(limits, has_given_widths="widths" in config.origins)
     config = _plan_network(config, measures, limits)
     config = _propose(
         config,

@@ -6,7 +6,7 @@ unknown.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -91,4 +91,23 @@ def open_case(folder: Path) -> list[NDArray[Any]]:
     """Return a saved case's scan, mask and points as memory-mapped arrays."""
     headers = zip(_FILES, read_headers(folder), strict=True)
     with _report_damage(folder):
-        return [np.memmap(folder / name, mode="r", **header) for name, header in headers]
+        # Given a Path and not a string, NumPy takes as long again to resolve its links.
+        return [np.memmap(str(folder / name), mode="r", **header) for name, header in headers]
+
+
+def count_empty_patches(
+    folders: Sequence[Path], patch: Sequence[int], label_count: int
+) -> list[float]:
+    """Return for each foreground label how many patches of a case lack it for each that has it.
+
+    That is the mean over the cases with the label, each of which is cut into a grid of patches.
+    """
+    ratios: list[list[float]] = [[] for _ in range(label_count)]
+    for folder in folders:
+        _, codes, points = open_case(folder)
+        grid = np.ceil(np.divide(codes.shape, patch)).astype(int)
+        cells = np.ravel_multi_index((points[:, 1:] // patch).T, grid)
+        for label in np.unique(points[:, 0]):
+            filled_count = len(np.unique(cells[points[:, 0] == label]))
+            ratios[label].append(grid.prod() / filled_count - 1)
+    return [float(np.mean(by_case)) if by_case else 0.0 for by_case in ratios[1:]]

@@ -312,6 +312,11 @@ def prepare_cases(
         if isinstance(result, BadFileError):  # it has changed since it was measured
             raise result
         folders.append(result)
-    targets = Targets(task.labels, [case.table for case in surveyed.measures], config.twins)
+    empty_patches = []
+    if config.flat:
+        label_count = len(task.labels)
+        empty_patches = prepared_cases.count_empty_patches(folders, config.input_shape, label_count)
+    tables = [case.table for case in surveyed.measures]
+    targets = Targets(task.labels, tables, config.twins, empty_patches)
     is_colour = image_files.are_colours(task.modalities)
     return replace(surveyed, folders=folders, targets=targets, is_colour=is_colour)

@@ -6,7 +6,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from tensorflow_vnet.imaging.files import volumes
 from tensorflow_vnet.imaging.files.nifti import format_spacing
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
 from tensorflow_vnet.imaging.sequences import is_ct as is_ct
+
+Number = TypeVar("Number", int, float)
 
 PLANES = ("sagittal", "coronal", "axial")
 OFFSET = 1024  # that scanners add to Hounsfield units, to store them unsigned
@@ -94,7 +96,7 @@ def reorient_spacing(spacing: Sequence[float], axis: int | None) -> list[float]:
     return swap_axes(spacing, volumes.slice_axis(spacing), axis)
 
 
-def swap_axes(values: Sequence[float], first: int | None, second: int | None) -> list[float]:
+def swap_axes(values: Sequence[Number], first: int | None, second: int | None) -> list[Number]:
     """Return the values with those of two axes swapped, or unchanged if either is None."""
     result = list(values)
     if first is not None and second is not None:

@@ -30,7 +30,7 @@ def draw_photo(seed):
     return photo, mask
 
 
-def test_a_small_structure_counts_in_the_flat_loss_as_much_as_a_large_one():
+def test_a_patchs_dice_counts_the_false_pixels_of_its_whole_image():
     masks = np.zeros((3, 20, 20, 1), np.int32)
     masks[0, :15] = 1
     masks[1, :2, :2] = 1
@@ -38,11 +38,21 @@ def test_a_small_structure_counts_in_the_flat_loss_as_much_as_a_large_one():
     chances = special.softmax(logits, -1)
     overlaps = (chances[..., 1] * masks).sum((1, 2, 3))
     sizes = (chances[..., 1] + masks).sum((1, 2, 3))
-    pooled = (2 * overlaps.sum() + 1) / (sizes.sum() + 1)
-    by_patch = ((2 * overlaps + 1) / (sizes + 1))[:2].mean()
+    dice = (2 * overlaps[:2] + 1) / (sizes[:2] + 5 * sizes[2] + 1)
     cross_entropy = -np.log(np.take_along_axis(chances, masks[..., None], -1)).mean()
-    loss = losses.compute_flat_loss(tf.constant(logits), tf.constant(masks))
-    assert float(loss) == pytest.approx(cross_entropy + 1 - (pooled + by_patch) / 2, rel=1e-4)
+    loss = losses.compute_flat_loss(tf.constant(logits), tf.constant(masks), empty_patches=[5.0])
+    assert float(loss) == pytest.approx(cross_entropy - np.log(dice).mean() / 2, rel=1e-4)
+
+
+def test_a_missed_small_structure_is_pulled_up_as_hard_as_a_large_one():
+    masks = np.zeros((3, 64, 64, 1), np.int32)
+    masks[0, :40] = 1
+    masks[1, :8, :8] = 1
+    logits = tf.Variable(np.full((*masks.shape, 2), [2, 0], np.float32))
+    with tf.GradientTape() as tape:
+        loss = losses.compute_flat_loss(logits, tf.constant(masks), empty_patches=[10.0])
+    large, small, _ = -(tape.gradient(loss, logits).numpy()[..., 1] * masks).sum((1, 2, 3))
+    assert small > large / 2 > 0
 
 
 @pytest.mark.parametrize(("false_margin", "shift"), [(0.8, 1), (-3, 0)])

@@ -7,11 +7,20 @@ from dataclasses import replace
 import nibabel
 import numpy as np
 import pytest
+import SimpleITK
 from PIL import Image
 
 from tensorflow_vnet import arguments, upgrade
+from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import cases, discovery, layouts
-from tensorflow_vnet.dataloading.auto import patches, planning, prepared_cases, survey
+from tensorflow_vnet.dataloading.auto import (
+    capacity,
+    flat_augmentation,
+    patches,
+    planning,
+    prepared_cases,
+    survey,
+)
 
 
 def draw_disc(shape, diameter, seed):
@@ -67,6 +76,40 @@ def test_large_images_are_shrunk_unless_a_label_is_thin(tmp_path_factory):
         plans.append(plan(folder)[0])
     assert plans[0].spacing[0] > 2 and plans[1].spacing[0] == 1
     assert plans[0].input_shape > plans[1].input_shape
+    # Thin labels get more steps of a narrower network.
+    assert [config.epochs * config.epoch_steps / capacity.STEPS for config in plans] == [1, 3]
+    assert plans[0].widths[-1] > plans[1].widths[-1]
+
+
+@pytest.mark.parametrize("interpolator", [SimpleITK.sitkLinear, SimpleITK.sitkNearestNeighbor])
+def test_a_slice_is_warped_as_simpleitk_does_it(interpolator):
+    config = Config(flat=True, spacing=(1, 1, 1))
+    random = np.random.default_rng(0)
+    values = random.random((30, 20, 3), np.float32)
+    for _ in range(10):
+        matrix, _ = flat_augmentation.draw_pose(config, random)
+        warp = (values, matrix, np.array([12.2, 9.3, 2]), (16, 12, 1), interpolator)
+        assert np.isclose(patches._warp_slice(*warp), patches._warp(*warp), atol=1e-4).mean() > 0.99
+
+
+def test_empty_patches_are_counted_by_label_in_the_cases_that_have_it(tmp_path):
+    masks = np.zeros((3, 64, 64), np.uint8)
+    masks[0, ::4] = 1  # in all 16 patches
+    masks[:2, 1:3, 1:3] = 2
+    masks[1, 41:43, 41:43] = 2
+    write(tmp_path, masks, colour=(100,))
+    config, task, surveyed = plan(tmp_path, "--input-shape", "16", "16", "1")
+    train = survey.prepare_cases(config, task, surveyed, show_progress=False)
+    assert train.targets.empty_patches == [0, (15 + 7) / 2]
+
+
+def test_random_patches_show_an_images_edge_at_least_a_third_as_often_as_its_middle():
+    config = Config(flat=True, input_shape=(64, 64, 1))
+    random = np.random.default_rng(0)
+    no_points = np.zeros((0, 4), int)
+    centres = [patches._draw_centre(config, (256, 256, 1), no_points, random) for _ in range(600)]
+    edge, middle = (np.sum(np.abs(np.array(centres)[:, 0] - x) < 32) for x in (0, 128))
+    assert edge > middle / 3
 
 
 @pytest.mark.parametrize("do_labels_grow", [True, False])

@@ -94,6 +94,23 @@ def test_a_flat_window_holds_a_whole_image_unless_that_is_very_large(size, side)
     assert windows.choose_shape(FLAT, (size, 16, 1)) == (side, 16, 1)
 
 
+def test_a_stack_too_large_to_hold_by_slices_gets_the_same_result_by_lines(tmp_path, monkeypatch):
+    frames = np.random.default_rng(0).integers(0, 255, (3, 21, 34), np.uint8)
+    tifffile.imwrite(tmp_path / "noise.tif", frames, imagej=True, metadata={"axes": "ZYX"})
+    config = replace(FLAT, image_side=18, mirror=True, probabilities=True)
+
+    def smear(batch):  # along x, so that swapped axes would show
+        return (batch + np.roll(batch, 1, axis=1)) * np.array([0, 20], np.float32)
+
+    (scan,) = time_series.read_frames(config, Source(tmp_path / "noise.tif"), ["grey"], Rules())
+    by_slices = Predictor(config, LABELS, [smear]).segment(scan, ["grey"])
+    monkeypatch.setattr("tensorflow_vnet.imaging.predictor._MAX_SLICE_VALUES", 0)
+    by_lines = Predictor(config, LABELS, [smear]).segment(scan, ["grey"])
+    assert by_slices.mask.codes.any()
+    assert np.array_equal(by_slices.mask.codes, by_lines.mask.codes)
+    assert np.allclose(by_slices.build_map(1), by_lines.build_map(1), atol=1e-4)
+
+
 @pytest.mark.parametrize("axes", ["ZYX", "TYX"])
 def test_a_flat_network_takes_a_stack_page_by_page(tmp_path, axes):
     frames, spots = draw_spots(5)
