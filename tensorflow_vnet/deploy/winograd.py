@@ -1,15 +1,10 @@
-"""Halving the multiplications of a network's 3-D convolutions, by Winograd's method F(4, 3).
+"""Halving the multiplications of a network's 3-D convolutions in OpenVINO, by Winograd's method.
 
 OpenVINO's convolutions already run near the processor's peak, so only less arithmetic is quicker.
-Along the first axis, a kernel of 3 takes 12 products for a *tile* of 4 outputs. After a linear
-transform of the tile's 6 inputs, and of the kernel, 6 products are enough, and another transform
-turns those into the outputs. Each product is a 2-D convolution along the other two axes. The result
-is the same but for rounding, which is harmless in float32 and would not be in bfloat16.
-
-The matrices are those of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks".
+The method is applied along the first axis, and each of its products is a 2-D convolution along the
+other two. modeling/winograd.py explains it.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -18,51 +13,13 @@ from numpy.typing import NDArray
 from openvino import opset13 as ops
 from openvino import passes
 
-Floats = NDArray[np.float32]
+from tensorflow_vnet.modeling import winograd
+from tensorflow_vnet.modeling.winograd import KERNEL_TRANSFORM, PRODUCTS, Floats
 
 _TO_CHANNELS_LAST = [0, 2, 3, 4, 1]
 _TO_CHANNELS_FIRST = [0, 4, 1, 2, 3]
-_TILE = 4
-_PRODUCTS = 6
-_INPUT_TRANSFORM = np.array(
-    [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ]
-)
-_KERNEL_TRANSFORM = (
-    np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
-)
-_OUTPUT_TRANSFORM = np.array(
-    [
-        [1, 1, 1, 1, 1, 0],
-        [0, 1, -1, 2, -2, 0],
-        [0, 1, 1, 4, 4, 0],
-        [0, 1, -1, 8, -8, 1],
-    ]
-)
 # A transform waits for memory, so its multiplications cost this many of a convolution's.
 _TRANSFORM_COST = 4
-
-
-def _build_transforms(size: int) -> tuple[Floats, Floats]:
-    """Return the matrices that transform all tiles of an axis: the inputs, and the products.
-
-    Between the two, the rows are sorted by product and then by tile.
-    """
-    tiles = math.ceil(size / _TILE)
-    inputs = np.zeros((_PRODUCTS, tiles, tiles * _TILE + 2), np.float32)  # padded at both ends
-    outputs = np.zeros((tiles, _TILE, _PRODUCTS, tiles), np.float32)
-    for tile in range(tiles):
-        start = tile * _TILE
-        inputs[:, tile, start : start + _PRODUCTS] = _INPUT_TRANSFORM
-        outputs[tile, :, :, tile] = _OUTPUT_TRANSFORM
-    without_padding = inputs[..., 1 : size + 1].reshape(-1, size)
-    return np.ascontiguousarray(without_padding), outputs.reshape(tiles * _TILE, -1)[:size]
 
 
 def _is_worth_rewriting(node: Any) -> bool:
@@ -76,7 +33,7 @@ def _is_worth_rewriting(node: Any) -> bool:
     if not is_plain or list(node.shape)[2:] != [size, *plane_shape]:  # else it is not padded
         return False
     # These count the multiplications for one line of voxels along the first axis.
-    rows = _PRODUCTS * math.ceil(size / _TILE)
+    rows = PRODUCTS * winograd.count_tiles(size)
     saved = (3 * size - rows) * 3 * 3 * inputs * outputs
     added = rows * size * (inputs + outputs)
     return bool(saved > _TRANSFORM_COST * added)
@@ -108,12 +65,12 @@ def _build_convolution(convolution: Any) -> Any:
     volume = convolution.input_value(0)
     _, _, size, *plane_shape = volume.shape
     kernel = convolution.input_value(1).get_node().get_data()
-    plane_kernels = np.einsum("pk,oikhw->poihw", _KERNEL_TRANSFORM, kernel)
-    input_matrix, output_matrix = _build_transforms(size)
+    plane_kernels = np.einsum("pk,oikhw->poihw", KERNEL_TRANSFORM, kernel)
+    input_matrix, output_matrix = winograd.build_transforms(size)
 
     rows = _reshape(ops.transpose(volume, _TO_CHANNELS_LAST), size, -1)
     planes = _reshape(_multiply(input_matrix, rows), len(input_matrix), *plane_shape, -1)
-    planes_by_product = ops.split(planes, 0, _PRODUCTS).outputs()
+    planes_by_product = ops.split(planes, 0, PRODUCTS).outputs()
     products = list(map(_convolve_planes, planes_by_product, plane_kernels))
     return _reshape(_multiply(output_matrix, ops.concat(products, 0)), 1, size, *plane_shape, -1)
 

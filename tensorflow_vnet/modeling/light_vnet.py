@@ -43,7 +43,8 @@ class Convolution(tf.Module):
         deviation = math.sqrt(2 / fan_in)
         self.kernel = tf.Variable(random.normal(0, deviation, shape).astype(np.float32))
 
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+    def __call__(self, x: tf.Tensor, *, training: bool = False) -> tf.Tensor:
+        """Convolve, in `training` as otherwise."""
         kernel = tf.cast(self.kernel, x.dtype)
         convolve = tf.nn.conv3d
         convolve_transposed = tf.nn.conv3d_transpose

@@ -12,6 +12,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tensorflow_vnet.config import Config
+from tensorflow_vnet.modeling import cpu_convolution
 
 _EPSILON = 1e-3  # of batch normalisation
 WEIGHT_STREAM = 2  # with the seed, it keeps the weights' random numbers apart from the data's
@@ -38,7 +39,8 @@ class Convolution(tf.Module):
         self.kernel = tf.Variable(random.uniform(-limit, limit, shape).astype(np.float32))
         self.bias = tf.Variable(tf.zeros(outputs))
 
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
+    def __call__(self, x: tf.Tensor, *, training: bool = False) -> tf.Tensor:
+        """Convolve. Outside `training` that is one operation, which other engines can read."""
         kernel = tf.cast(self.kernel, x.dtype)
         if self.scale > 1:
             shape = tf.shape(x)
@@ -46,6 +48,8 @@ class Convolution(tf.Module):
             x = tf.nn.conv3d_transpose(x, kernel, tf.stack(doubled), 2, "VALID")
         elif self.scale < 1:
             x = tf.nn.conv3d(x, kernel, [1, 2, 2, 2, 1], "VALID")
+        elif training:
+            x = cpu_convolution.convolve(x, kernel)
         else:
             x = tf.nn.conv3d(x, kernel, [1] * 5, "SAME")
         return x + tf.cast(self.bias, x.dtype)
@@ -66,7 +70,7 @@ class Unit(tf.Module):
 
     def __call__(self, x: tf.Tensor, *, training: bool) -> tf.Tensor:
         """Apply the unit. In `training`, use the batch's statistics and update the moving ones."""
-        x = self.convolution(x)
+        x = self.convolution(x, training=training)
         if not training:
             scale = self.gamma * tf.math.rsqrt(self.variance + _EPSILON)
             offset = self.beta - self.mean * scale
@@ -147,7 +151,8 @@ class VNet(tf.Module):
             skips.append(x)
         for level, skip in zip(self.up, reversed(skips[:-1]), strict=True):
             x = level(x, skip, training=training)
-        return tf.cast(self.output(self.last(x, training=training)), tf.float32)
+        x = self.last(x, training=training)
+        return tf.cast(self.output(x, training=training), tf.float32)
 
 
 def get_weights(network: tf.Module) -> dict[str, NDArray[Any]]:
