@@ -3,6 +3,7 @@
 torch's own Muon takes only matrices, and cannot hold a kernel at a fixed norm.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,20 +14,36 @@ _NEWTON_SCHULZ_ITERATIONS = 3
 _ADAMW_LR_SCALE = 0.2  # AdamW's learning rate over Muon's
 
 
-def orthogonalise(matrix: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Bring a matrix's singular values near 1, by the Newton-Schulz iteration.
+def orthogonalise(matrices: torch.Tensor) -> None:
+    """Bring the singular values of a stack of wide matrices near 1, in place.
 
-    With G = X @ X.T, each iteration computes X = a X + (b G + c G @ G) @ X.
+    With G = X @ X.T, each Newton-Schulz iteration computes X = a X + (b G + c G @ G) @ X.
     """
     a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
-    is_tall = matrix.shape[0] > matrix.shape[1]  # then the transpose has the smaller G
-    x = (matrix.T if is_tall else matrix).to(dtype)
-    x = x / (x.norm() + 1e-7)
-    for _ in range(_NEWTON_SCHULZ_ITERATIONS):
-        gram = x @ x.T
-        polynomial = torch.addmm(gram, gram, gram, beta=b, alpha=c)
-        x = torch.addmm(x, polynomial, x, beta=a)
-    return x.T if is_tall else x
+    x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-7)
+    for iteration in range(1, _NEWTON_SCHULZ_ITERATIONS + 1):
+        gram = torch.bmm(x, x.mT)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        target = matrices if iteration == _NEWTON_SCHULZ_ITERATIONS else None
+        x = torch.baddbmm(x, polynomial, x, beta=a, out=target)
+
+
+class _Stacks:
+    """Room for the kernels' updates, with those of one shape stacked, to be computed together."""
+
+    def __init__(self, kernels: Sequence[torch.Tensor], dtype: torch.dtype) -> None:
+        self.matrices: list[torch.Tensor] = []  # a stack for each shape
+        slots = {}
+        for shape, count in Counter(kernel.shape for kernel in kernels).items():
+            outputs, inputs, *sides = shape
+            # Channels-last memory has the axes in this order, so copying into it is quick.
+            stack = kernels[0].new_empty((count, outputs, *sides, inputs), dtype=dtype)
+            slots[shape] = iter(stack.movedim(4, 2))
+            matrices = stack.flatten(2)
+            is_tall = outputs > matrices.shape[2]  # then the transpose has the smaller G
+            self.matrices.append(matrices.mT if is_tall else matrices)
+        # For each kernel, its place in a stack, in the kernel's own shape.
+        self.updates = [next(slots[kernel.shape]) for kernel in kernels]
 
 
 class Muon(torch.optim.Optimizer):
@@ -49,26 +66,44 @@ class Muon(torch.optim.Optimizer):
         self._adamw = torch.optim.AdamW([adamw_group], lr=0.0, **adamw_options)
         self._momentum = momentum
         self._dtype = dtype
+        self._stacks: _Stacks | None = None
         super().__init__([{"params": kernels}, *self._adamw.param_groups], self._adamw.defaults)
         self._adamw.state = self.state  # so that one state dict holds both optimisers
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        """Bring each kernel to its fixed norm and update it, and then let AdamW take its step."""
+        """Update the kernels, and then let AdamW take its step."""
         kernel_group = self.param_groups[0]
-        for kernel in kernel_group["params"]:
-            if kernel.grad is None:
-                continue
-            state = self.state[kernel]
-            if not state:
-                state["momentum_buffer"] = torch.zeros_like(kernel)
-            velocity = state["momentum_buffer"]
-            torch.add(kernel.grad, velocity, alpha=self._momentum, out=velocity)
-            nesterov = kernel.grad.add(velocity, alpha=self._momentum)
-            # Channels-last memory has the axes in this order, so flattening copies nothing.
-            nesterov = nesterov.movedim(1, 3)
-            update = orthogonalise(nesterov.flatten(1), self._dtype).reshape(nesterov.shape)
-            fixed_norm = len(kernel) ** 0.5  # about 1 for each output channel
-            kernel.mul_(fixed_norm / kernel.norm().clamp(min=1e-12))
-            kernel.add_(update.movedim(3, 1), alpha=-kernel_group["lr"])
+        kernels = [kernel for kernel in kernel_group["params"] if kernel.grad is not None]
+        if kernels:
+            self._update_kernels(kernels, kernel_group["lr"])
         self._adamw.step()
+
+    def _update_kernels(self, kernels: list[Any], lr: float) -> None:
+        """Bring each kernel to its fixed norm and update it.
+
+        Each `_foreach` operation works on all kernels at once, since a GPU waits for every launch.
+        """
+        for kernel in kernels:
+            if not self.state[kernel]:
+                self.state[kernel]["momentum_buffer"] = torch.zeros_like(kernel)
+        gradients = [kernel.grad for kernel in kernels]
+        velocities = [self.state[kernel]["momentum_buffer"] for kernel in kernels]
+        torch._foreach_mul_(velocities, self._momentum)
+        torch._foreach_add_(velocities, gradients)
+        updates = torch._foreach_add(gradients, velocities, alpha=self._momentum)  # Nesterov's
+
+        # The same kernels have a gradient in each step, so the stacks are made once.
+        if self._stacks is None:
+            self._stacks = _Stacks(kernels, self._dtype)
+        stacks = self._stacks
+        torch._foreach_copy_(stacks.updates, updates)
+        for matrices in stacks.matrices:
+            orthogonalise(matrices)
+        torch._foreach_copy_(updates, stacks.updates)
+
+        fixed_norms = [len(kernel) ** 0.5 for kernel in kernels]  # about 1 for each output channel
+        excesses = torch._foreach_div(torch._foreach_norm(kernels), fixed_norms)
+        torch._foreach_clamp_min_(excesses, 1e-12)
+        torch._foreach_div_(kernels, excesses)
+        torch._foreach_add_(kernels, updates, alpha=-lr)
