@@ -92,7 +92,7 @@ APPS = [
         read_weights=lambda path: pickle.loads(path.read_bytes()),
         export_suffixes=frozenset({".json", ".npz", ".pdiparams", ".onnx"}),
         has_training_tools=True,
-        wrong_collective=("engine/program.py", "and index < count", "and index <= count"),
+        wrong_collective=("engine/program.py", "and number < count", "and number <= count"),
     ),
     App(
         name="pytorch_fixres_npu",
@@ -112,7 +112,7 @@ APPS = [
         read_weights=read_torch_weights,
         export_suffixes=frozenset({".json", ".npz", ".safetensors", ".onnx"}),
         has_training_tools=True,
-        wrong_collective=("engine/trainer.py", "and index < count", "and index <= count"),
+        wrong_collective=("engine/trainer.py", "and number < count", "and number <= count"),
     ),
     App(
         name="tensorflow_vnet",
