@@ -158,6 +158,9 @@ class Config:
     min_steps: int = setting(
         0, "train a small set for more epochs than the recipe's, until it has had this many steps; "
         "--epochs overrides that", "scratch", low=0)
+    max_batch_size: int | None = setting(
+        None, "on an accelerator, double the recipe's batch size up to this, while the training "
+        "keeps enough steps; --batch-size overrides that", "scratch", low=2)
     max_epoch_samples: int = setting(
         5005 * 512, "largest number of samples in an epoch", "scratch", trains=True, low=1)
     crop_scale: tuple[float, float] = reuse("crop_scale", group="scratch")
@@ -170,7 +173,12 @@ class Config:
         "GPU or NPU and float32 on a CPU", "speed",
         choices=("auto", "float32", "bfloat16", "float16"))
     compile: bool | None = setting(
-        None, "compile the training step with torch.compile (default: on CUDA)", "speed")
+        None, "compile the training step with torch.compile (default: on CUDA, if the steps repay "
+        "it)", "speed")
+    loader: str = setting(
+        "auto", "where training images are decoded and cropped: on the cpu, on the GPU with "
+        "nvjpeg, or resident in the GPU's memory; auto takes the quickest", "speed",
+        choices=("auto", "cpu", "nvjpeg", "resident"))
     cache: bool = setting(
         False, "decode the training images once, into a memory-mapped file", "speed")
     cache_dir: Path | None = setting(

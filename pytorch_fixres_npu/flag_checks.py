@@ -52,6 +52,8 @@ def _find_conflicts(config: Config, command: str, flags: dict[str, Any]) -> list
         problems.append("--batch-size must be 2 or more in training, for batch normalisation")
     if "efficientnet_models" in flags and flags.get("model", "").lower() != "efficientnet":
         problems.append("--EfficientNet-models is for --architecture EfficientNet")
+    if config.loader == "nvjpeg" and config.cache:
+        problems.append("--loader nvjpeg decodes the files each time, so give --cache false")
     if config.crop_scale[0] > config.crop_scale[1]:
         problems.append("--crop-scale is low,high")
     if "step_epochs" in flags and config.schedule != "step":

@@ -41,7 +41,7 @@ from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.stored_parts import BackbonePart
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import plan_rules, planning, target_recall
+from pytorch_fixres_npu.engine import batch_sizing, plan_rules, planning, target_recall
 from pytorch_fixres_npu.engine.plan_search import Plan
 from pytorch_fixres_npu.modeling import networks
 
@@ -101,6 +101,7 @@ def resolve_training(config: Config, group: ProcessGroup) -> TrainingInputs:
         latest_manifest = checkpoints.find_manifest(config.out)
     data = _choose_calibration_split(config, data, latest_manifest)
     config = sizing.resolve_replicas(config, saved_settings, group.size)
+    config = _grow_batch(config, group, data, saved_settings)
     config = _extend_to_min_steps(config, len(data.finetune_split))
     return TrainingInputs(config, data, source, plan)
 
@@ -303,6 +304,25 @@ def _choose_calibration_split(
     if is_listed.any() and not is_listed.all():
         return replace(data, is_calibration=is_listed)
     return calibration_split.hold_out(config, data)
+
+
+def _grow_batch(
+    config: Config, group: ProcessGroup, data: ImageData, saved_settings: dict[str, Any]
+) -> Config:
+    """Apply --max-batch-size, unless --batch-size was typed. A run that resumes keeps its batch."""
+    if not config.max_batch_size or config.origins.get("batch_size") == "flags":
+        return config
+    if saved_settings:
+        return settings.overrule(config, checkpoint=settings.pick(saved_settings, ["batch_size"]))
+    if group.device.kind == "cpu":
+        return config
+    steps = config.epochs * sampler.count_steps(config, len(data.finetune_split))
+    grown = batch_sizing.grow(config.batch_size, config.max_batch_size, steps)
+    if grown == config.batch_size:
+        return config
+    network = networks.create(config.model, len(data.classes), size=config.image_size)
+    fitting = batch_sizing.fit_to_memory(config, group, group.device.place_network(network), grown)
+    return settings.overrule(config, plan={"batch_size": max(fitting, config.batch_size)})
 
 
 def _extend_to_min_steps(config: Config, image_count: int) -> Config:

@@ -154,6 +154,8 @@ def _try_switch(runner: Trials, switch: Switch, *, is_on_cpu: bool) -> dict[str,
     if precision == "float32" and not is_on_cpu:
         precision = "float16"  # an accelerator's float32 convolutions keep no more bits than that
     limits = TOLERANCES[precision]
+    if not is_on_cpu:  # there, a switch may lose more bits than the arithmetic does
+        limits = max(limits, TOLERANCES[switch.precision])
     # The weights' error is relative to how far they have moved from the initial ones.
     errors = trials.compare(trial, reference, runner.train_initial_weights(switch.network_flags))
     agrees = errors.loss <= limits.loss and errors.weights <= limits.weights

@@ -16,7 +16,7 @@ from common.cli.timing import Loop
 from common.errors import RunError
 from common.images.splits import ImageData, Split
 from pytorch_fixres_npu.config import Config
-from pytorch_fixres_npu.dataloading import loader
+from pytorch_fixres_npu.dataloading.workers import count_workers, start_worker
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.modeling import networks
 
@@ -56,7 +56,7 @@ def _build_loop(config: Config, data: ImageData, place: torch.device, workers: i
         sampler=RandomSampler(images, replacement=True, num_samples=_ENDLESS),
         num_workers=workers,
         pin_memory=place.type != "cpu",
-        worker_init_fn=loader.start_worker,
+        worker_init_fn=start_worker,
     )
 
     def run_steps() -> Iterator[float]:
@@ -73,7 +73,7 @@ def _build_loop(config: Config, data: ImageData, place: torch.device, workers: i
 def _start_child(config: Config, data: ImageData, workers: int, threads: int) -> None:
     """Set up the baseline's loop in its process. `_step_in_child` then runs it a step at a time."""
     global _steps_in_child
-    loader.start_worker(0)  # so that it ends with its parent; the worker's number is unused
+    start_worker(0)  # so that it ends with its parent; the worker's number is unused
     torch.set_num_threads(threads)
     _steps_in_child = _build_loop(config, data, torch.device("cpu"), workers)()
 
@@ -90,7 +90,7 @@ def open_loop(config: Config, group: ProcessGroup, data: ImageData) -> Iterator[
     For a fair comparison, it has the batch size, the augmentation, the threads and the number of
     loader processes of this app's own training.
     """
-    workers = loader.count_workers(config, group)
+    workers = count_workers(config, group)
     if group.device.kind != "cpu":
         yield _build_loop(config, data, group.device.place, workers)
         return

@@ -16,9 +16,12 @@ from common.logging import Log
 from pytorch_fixres_npu import resolve
 from pytorch_fixres_npu.commands import baseline, tracing
 from pytorch_fixres_npu.config import Config
-from pytorch_fixres_npu.dataloading import cache, loader, sampler
-from pytorch_fixres_npu.dataloading.loader import Batch, Loader
+from pytorch_fixres_npu.dataloading import sampler, training_input
+from pytorch_fixres_npu.dataloading.batches import Batch
+from pytorch_fixres_npu.dataloading.loader import Loader
+from pytorch_fixres_npu.dataloading.workers import BATCHES_AHEAD
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
+from pytorch_fixres_npu.engine import compiling
 from pytorch_fixres_npu.engine.trainer import Trainer
 from pytorch_fixres_npu.modeling import networks
 
@@ -53,11 +56,14 @@ def run(request: Config, group: ProcessGroup) -> None:
     with ExitStack() as stack:
         config, data_description = stack.enter_context(resolve.resolve_benchmark(request, group))
         data = classification.load_for_training(config, group, scoring=False)
-        image_cache = cache.open_cache(config, data.train) if config.cache else None
-        image_loader = Loader(config, group, data.train, image_cache)
-        workers = loader.count_workers(config, group)
-        if image_cache:
+        # Generated images stand for a set that is too large to stay on the GPU.
+        loading = training_input.choose(config, group, data.train, may_keep=bool(request.data))
+        image_loader = training_input.open_loader(config, group, data.train, loading)
+        workers = image_loader.workers
+        if config.cache:
             data_description += ", cached"
+        if device.kind == "cuda":
+            data_description += f", {training_input.DESCRIPTIONS[loading]}"
         log.info(
             f"Timing {config.model} at {config.image_size} px on {group.size} x "
             f"{device.name} ({device.precision(config)}), batch {config.batch_size}, "
@@ -65,7 +71,7 @@ def run(request: Config, group: ProcessGroup) -> None:
         )
 
         network = networks.create(config.model, len(data.classes), size=config.image_size)
-        trainer = Trainer(config, group, network)
+        trainer = Trainer(config, group, network, compiles=compiling.prepare(config, group))
         load_batches = partial(_load_forever, config, group, image_loader)
         one_batch = itertools.repeat(next(load_batches()))
         loops: dict[str, timing.Loop] = {
@@ -79,7 +85,7 @@ def run(request: Config, group: ProcessGroup) -> None:
         # All ranks must take the same steps, also on machines with other numbers of cores.
         workers = int(broadcast_from_main(group, workers))
         # The batches that the workers have loaded ahead would flatter the loader's time.
-        untimed_batches = 2 * loader.BATCHES_AHEAD * workers
+        untimed_batches = 2 * BATCHES_AHEAD * workers
         workers = max(workers, 1)  # without any, the rank loads its batches itself
         seconds = timing.time_interleaved(
             loops, config, device.wait, untimed_batches, workers=workers

@@ -13,17 +13,20 @@ from pytorch_fixres_npu.distributed import toolchain
 def _check_framework(config: Config, problems: list[str]) -> None:
     """Show the device and the weights that a command would use, and add to `problems`."""
     # Imported here, since a PyTorch that does not load is one of the problems to report.
-    from pytorch_fixres_npu.dataloading import loader
+    from pytorch_fixres_npu.dataloading import workers
     from pytorch_fixres_npu.deploy import weight_loader
     from pytorch_fixres_npu.distributed import device, process_group
 
     selected = device.select(config.device)
-    workers = loader.count_workers(config, process_group.ProcessGroup(selected))
-    show(f"this would run on {selected.name}, with {workers} loader processes")
+    worker_count = workers.count_workers(config, process_group.ProcessGroup(selected))
+    show(f"this would run on {selected.name}, with {worker_count} loader processes")
     if selected.kind == "cpu":
         problems += accelerators.describe_unused(config.device, device.describe_build())
-    if selected.should_compile(config):
+    if config.compile:
         problems += toolchain.find_problems(selected.kind)
+    elif config.compile is None and selected.gains_by_compiling():
+        for problem in toolchain.find_problems(selected.kind):
+            show(f"a long training would be slower than it could be: {problem}")
     if source := weight_loader.load(config, warn=problems.append):
         show(f"{source.path}: a {source.architecture} with {source.class_count} classes")
 

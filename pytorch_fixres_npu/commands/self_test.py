@@ -9,15 +9,19 @@ from common.images import generated
 from pytorch_fixres_npu import FOLDER, PACKAGES
 
 _SHARED_FLAGS = f"--model ResNet8 --image-size {generated.SELF_TEST_SIDE} --repeats 1 --lr 0.02"
-_PLAIN = "--precision float32 --compile false --workers 1"  # with every speed-up turned off
+_PLAIN = "--precision float32 --compile false --workers 1 --loader cpu"  # without any speed-up
+# A GPU's crops may differ from the CPU's in the last of a pixel's 8 bits, and bfloat16 has as many.
+_GPU_CROPS = "bfloat16"
 _SWITCHES = (
-    Switch("defaults"),
+    Switch("defaults", precision=_GPU_CROPS),
     Switch("float32", _PLAIN),
     Switch("bfloat16", f"{_PLAIN} --precision bfloat16"),
     Switch("float16", f"{_PLAIN} --precision float16"),
-    Switch("compile", f"{_PLAIN} --compile"),
+    Switch("compile", "--compile", precision=_GPU_CROPS),  # as a long training runs
     Switch("cache", f"{_PLAIN} --cache --cache-dir cache-files"),
     Switch("workers", f"{_PLAIN} --workers 3"),
+    Switch("nvjpeg", f"{_PLAIN} --loader nvjpeg", precision=_GPU_CROPS, needs_accelerator=True),
+    Switch("resident", f"{_PLAIN} --loader resident", precision=_GPU_CROPS, needs_accelerator=True),
     Switch("finetune", _PLAIN, shared_flags="--stage finetune --image-size 48"),
 )
 

@@ -22,8 +22,9 @@ from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
 from pytorch_fixres_npu import APP, PACKAGES, resolve
 from pytorch_fixres_npu.config import Config
-from pytorch_fixres_npu.dataloading import cache, sampler
-from pytorch_fixres_npu.dataloading.loader import Batch, Loader
+from pytorch_fixres_npu.dataloading import sampler, training_input
+from pytorch_fixres_npu.dataloading.batches import Batch
+from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.deploy import exporting, weight_loader
 from pytorch_fixres_npu.deploy.stored_parts import SummaryPart, Sweep
 from pytorch_fixres_npu.deploy.weight_loader import Weights
@@ -59,6 +60,8 @@ def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -
     is_planned = config.budget is not None  # --budget has the settings chosen from the data
     if is_planned:
         group.info(planning.describe(config, len(data.train)))
+    # `finetune_split` is the training split without any images that are kept out for calibration.
+    loading = training_input.choose(config, group, data.finetune_split)
     # The last argument has the names that this app writes in the run's folder.
     with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
         if run.checkpoint:
@@ -67,10 +70,11 @@ def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -
             top1 = float(run.summary.metrics["top1"])
         else:
             state = _start(run, config, group, data, source)
+            run.log.info(_describe_training(config, group, data, loading))
             if is_planned and not run.checkpoint:
                 state.plan = [*plan.reasons, planning.describe(config, len(data.train))]
                 state.trial = plan.take_trial()  # the features and heads that planning tried
-            meter = _run_epochs(run, state)
+            meter = _run_epochs(run, state, loading)
             top1 = _finish(run, state, meter)
     findings = _describe_findings(run, config) if group.is_main else ""
     if is_last_stage:
@@ -110,31 +114,32 @@ def _start(
         suspects.check_place(run.out)
     run.start(exporting.FILES, details, log_file=config.report_file)
     run.log.record("PARAMETER", settings.to_dict(config), line="")  # to the log file alone
-    run.log.info(_describe_training(config, group, data))
     return state
 
 
-def _describe_training(config: Config, group: ProcessGroup, data: ImageData) -> str:
+def _describe_training(config: Config, group: ProcessGroup, data: ImageData, loading: str) -> str:
     """Return the log's first lines: the network and the data, then the devices and the batch."""
     activity = "Fine-tuning" if config.is_finetune else "Training"
     where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
+    cropping = f", {training_input.DESCRIPTIONS[loading]}" if group.device.kind == "cuda" else ""
     return (
         f"{activity} {config.model} at {config.image_size} px on {where}: {len(data.train)} "
         f"training and {len(data.val)} validation images of {len(data.classes)} classes\n"
         f"{group.size} x {group.device.name}, {group.device.precision(config)}, "
-        f"batches of {config.replicas} x {config.batch_size}"
+        f"batches of {config.replicas} x {config.batch_size}{cropping}"
     )
 
 
-def _run_epochs(run: TrainingRun, state: State) -> Meter:
-    """Train the remaining epochs, and return the validation results of the final weights."""
+def _run_epochs(run: TrainingRun, state: State, loading: str) -> Meter:
+    """Train the remaining epochs, and return the validation results of the final weights.
+
+    `loading` is the kind of --loader.
+    """
     trainer = state.trainer
     config = trainer.config
     data = state.data
     log = run.log
-    # `finetune_split` is the training split without any images that are kept out for calibration.
-    image_cache = cache.open_cache(config, data.finetune_split) if config.cache else None
-    train_loader = Loader(config, trainer.group, data.finetune_split, image_cache)
+    train_loader = training_input.open_loader(config, trainer.group, data.finetune_split, loading)
     val_loader = Loader(config, trainer.group, data.val)
     validate = partial(_validate, state, val_loader, log)
     step_count = sampler.count_steps(config, len(data.finetune_split))

@@ -36,7 +36,7 @@ class Cache:
         return self._pixels[self._starts[item] : self._starts[item + 1]].reshape(self._shapes[item])
 
 
-def _decode_images(split: Split, items: range, shorter_side: int | None) -> Iterator[Pixels]:
+def decode_images(split: Split, items: range, shorter_side: int | None) -> Iterator[Pixels]:
     """Decode images in threads and yield them in order, shrunk to `shorter_side` if larger."""
 
     def decode(item: int) -> Pixels:
@@ -56,7 +56,7 @@ def _decode_images(split: Split, items: range, shorter_side: int | None) -> Iter
 def _estimate_bytes(split: Split, shorter_side: int | None) -> float:
     """Estimate the size of the split's decoded pixels, from an evenly spread sample."""
     stride = math.ceil(len(split) / _IMAGES_FOR_ESTIMATE)
-    sample = _decode_images(split, range(0, len(split), stride), shorter_side)
+    sample = decode_images(split, range(0, len(split), stride), shorter_side)
     return float(np.mean([pixels.size for pixels in sample])) * len(split)
 
 
@@ -73,7 +73,7 @@ def _write(folder: Path, split: Split, shorter_side: int | None) -> None:
     log.info(f"Caching {len(split)} images, about {needed_gb:.1f} GB, in {folder.parent}")
     shapes = []
     with (folder / "pixels").open("wb") as file, log.progress("caching", len(split)):
-        for pixels in _decode_images(split, range(len(split)), shorter_side):
+        for pixels in decode_images(split, range(len(split)), shorter_side):
             file.write(pixels.tobytes())
             shapes.append(pixels.shape)
             log.advance(1)

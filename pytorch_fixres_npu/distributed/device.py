@@ -76,6 +76,14 @@ class Device:
             return torch.bfloat16 if machine.cpu_has("avx512_bf16") else torch.float32
         return torch.float16
 
+    def check_precision(self, config: Config) -> None:
+        """Refuse a --precision that an NPU lacks, where autocast would stay in float32."""
+        dtype = self.dtype(config)
+        if self.kind != "npu" or dtype == torch.float32:
+            return
+        if dtype not in _device_module(self.kind).get_amp_supported_dtype():
+            raise UsageError(f"{self.name} has no {config.precision}. Leave out --precision.")
+
     def precision(self, config: Config) -> str:
         """Return the name of `dtype`, as --precision spells it."""
         return str(self.dtype(config)).removeprefix("torch.")
@@ -102,22 +110,16 @@ class Device:
         fused = True if self.can_fuse_optimizer(config) else None  # None lets torch choose
         return torch.optim.SGD(parameters, lr=0.0, fused=fused, **options)
 
-    def should_compile(self, config: Config) -> bool:
-        """Whether to use torch.compile: as --compile says, or else on a GPU that can."""
-        if config.compile is not None:
-            return config.compile
-        if self.kind != "cuda":
-            return False
-        is_too_old = _has_gpu() and torch.cuda.get_device_capability() < _VOLTA
-        return not is_too_old
+    def gains_by_compiling(self) -> bool:
+        """Whether this is a GPU for which torch.compile can write kernels."""
+        return self.kind == "cuda" and torch.cuda.get_device_capability() >= _VOLTA
 
-    def compile_if_wanted(self, config: Config, module: torch.nn.Module) -> Any:
-        """Return the module compiled as one graph or, without --compile, as it is."""
-        if not self.should_compile(config):
-            return module
+    def compile(self, module: torch.nn.Module) -> Any:
+        """Return the module compiled as one graph."""
         if problems := toolchain.find_problems(self.kind):
-            raise UsageError(problems[0])
+            raise UsageError(f"{problems[0]} Or pass --compile false.")
         warnings.filterwarnings("ignore", "TensorFloat32")  # only the classifier could use it
+        warnings.filterwarnings("ignore", r"\s*Online softmax")  # a remark on a tiny kernel
         mode = "reduce-overhead" if self.kind == "cuda" else None  # that mode is CUDA graphs
         return torch.compile(module, mode=mode, fullgraph=True, dynamic=False)
 
@@ -125,6 +127,10 @@ class Device:
         """Block until the device has done the work that is queued on it."""
         if self.kind != "cpu":
             _device_module(self.kind).synchronize()
+
+    def total_bytes(self) -> int:
+        """Return the size of the accelerator's memory."""
+        return int(_device_module(self.kind).get_device_properties(self.index).total_memory)
 
     def peak_bytes(self) -> int | None:
         """Return the most memory that tensors have taken on the accelerator; None on a CPU."""
@@ -188,6 +194,4 @@ def select(wanted: str, index: int = 0) -> Device:
             "Lower --nproc or --local-rank."
         )
     _device_module(kind).set_device(index)
-    if kind == "cuda":
-        torch.backends.cudnn.benchmark = True
     return Device(kind, index)

@@ -95,6 +95,7 @@ def init(config: Config, title: str) -> Iterator[ProcessGroup]:
     _set_process_title(title)
     position = rendezvous.find_position(config)
     device = devices.select(config.device, position.local_rank)
+    device.check_precision(config)
     warnings: tuple[str, ...] = ()
     if device.kind == "cpu":  # the machine may have an accelerator that this build cannot use
         warnings = accelerators.warn_if_unused(config.device, devices.describe_build())

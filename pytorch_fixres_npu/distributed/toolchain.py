@@ -24,5 +24,5 @@ def find_problems(kind: str) -> list[str]:
         missing.append("Python's headers")
     if not missing:
         return []
-    remedy = "(Debian, Ubuntu: apt install g++ python3-dev). Or pass --compile false."
+    remedy = "(Debian, Ubuntu: apt install g++ python3-dev)."
     return [f"torch.compile on {kind} needs {' and '.join(missing)} {remedy}"]

@@ -22,7 +22,7 @@ from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.stored_parts import BackbonePart, CheckpointPart
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import optimizers, scores
+from pytorch_fixres_npu.engine import compiling, optimizers, scores
 from pytorch_fixres_npu.engine.head_fitting import Trial
 from pytorch_fixres_npu.engine.out_of_fold import OutOfFold
 from pytorch_fixres_npu.engine.suspects import Suspect
@@ -55,6 +55,13 @@ class State:
     trial: Trial | None = None  # of the heads, from the plan, until the first fit has used it
 
 
+def _build_trainer(
+    config: Config, group: ProcessGroup, data: ImageData, network: torch.nn.Module
+) -> Trainer:
+    compiles = compiling.prepare(config, group, len(data.finetune_split))
+    return Trainer(config, group, network, compiles=compiles)
+
+
 def start(
     config: Config,
     group: ProcessGroup,
@@ -85,7 +92,7 @@ def start(
         network = heads.add_heads(config.model, network, config.image_size)
         # Until the new heads are fitted, the backbone's own classifier gives the logits.
         network.heads.defer_to_classifier()
-    state = State(Trainer(config, group, network), data, progress)
+    state = State(_build_trainer(config, group, data, network), data, progress)
     if source and config.is_finetune:
         state.before_finetuning = fine_tuning.copy_changing_tensors(config.model, network)
         state.size_before_finetuning = source.description.preprocessing.image_size
@@ -123,7 +130,7 @@ def resume(
     """Restore a training from the checkpoint `last`, and move `progress` to where it stopped."""
     source = weight_loader.from_stored(last)
     content = source.content
-    trainer = Trainer(config, group, source.build_network(config.image_size))
+    trainer = _build_trainer(config, group, data, source.build_network(config.image_size))
     optimizers.restore(trainer.optimizer, content["optimizer"]["state"])
     if trainer.average:  # the network was saved with the average, and the trained weights apart
         # `spare` is whichever of the two is not in the network.

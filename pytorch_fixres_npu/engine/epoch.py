@@ -15,7 +15,7 @@ from common.errors import RunError
 from common.images.tuning import weight_average
 from common.logging import Log
 from common.run.steps import Steps
-from pytorch_fixres_npu.dataloading.loader import Batch
+from pytorch_fixres_npu.dataloading.batches import Batch
 from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.trainer import Trainer
 

@@ -33,6 +33,7 @@ _FEWEST_EPOCHS = 2
 _MOST_EPOCHS = 12
 _MOST_EPOCH_SAMPLES = 10_000  # on a CPU, where more would take many hours
 _ACCELERATOR_BUDGET_FACTOR = 4  # a GPU or an NPU gets this many times a CPU's effort
+_ACCELERATOR_BATCH_FACTOR = 2  # there, a step on twice the images takes hardly longer
 _BATCH_SIZE_BELOW = {2_000: 16, 10_000: 32, np.inf: 64}  # by the number of training images
 
 
@@ -83,6 +84,8 @@ def choose_effort(
         if has_accelerator:
             frozen_stages -= 1
     batch_size = next(size for limit, size in _BATCH_SIZE_BELOW.items() if image_count < limit)
+    if has_accelerator:
+        batch_size *= _ACCELERATOR_BATCH_FACTOR
     effort = {
         "epochs": epochs,
         "eval_interval": epochs,

@@ -26,7 +26,7 @@ from common.images.tuning import invariance, plan
 from common.images.tuning.views import asks_for_centre_crop
 from pytorch_fixres_npu.config import SIDE_STEP, Config
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import cross_validation, plan_rules
+from pytorch_fixres_npu.engine import batch_sizing, cross_validation, plan_rules
 from pytorch_fixres_npu.engine.head_fitting import Trial
 from pytorch_fixres_npu.engine.plan_search import Findings, Plan, Search
 from pytorch_fixres_npu.modeling import networks
@@ -157,6 +157,10 @@ def apply_plan(
     if is_size_open:
         config = settings.overrule(config, plan={"image_size": round(findings.size)})
     effort = choose(findings.error_to_mend, is_local=bool(findings.is_local))
+    if group.device.kind != "cpu":
+        effort["batch_size"] = batch_sizing.fit_to_memory(
+            config, group, backbone, effort["batch_size"]
+        )
     config = settings.resolve(config, plan=effort | plan_rules.choose_rates(backbone))
     outcome.note(group, _explain_effort(config, findings))
     if config.gradient_epochs:

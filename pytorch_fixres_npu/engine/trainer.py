@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from common.run.recalibration import average_statistics
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading.augment import Augment
-from pytorch_fixres_npu.dataloading.loader import Batch
+from pytorch_fixres_npu.dataloading.batches import Batch
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.average import MovingAverage
@@ -42,7 +42,9 @@ class Trainer:
     takes several of them in turn, its micro-batches, and accumulates their gradients.
     """
 
-    def __init__(self, config: Config, group: ProcessGroup, network: nn.Module) -> None:
+    def __init__(
+        self, config: Config, group: ProcessGroup, network: nn.Module, *, compiles: bool = False
+    ) -> None:
         device = group.device
         self.config = config
         self.group = group
@@ -74,7 +76,9 @@ class Trainer:
                 if parameter.requires_grad:
                     parameter.grad = torch.zeros_like(parameter)
 
-        self.objective = device.compile_if_wanted(config, Objective(config, self.backbone, device))
+        self.objective: Any = Objective(config, self.backbone, device)
+        if compiles:
+            self.objective = device.compile(self.objective)
         if group.size > 1:
             self.objective = _wrap_in_ddp(self.objective)
 

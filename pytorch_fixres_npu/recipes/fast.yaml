@@ -6,6 +6,7 @@ epochs: 6
 min_steps: 240
 eval_interval: 6
 batch_size: 128
+max_batch_size: 512
 optimizer: muon
 lr: 0.1
 momentum: 0.8

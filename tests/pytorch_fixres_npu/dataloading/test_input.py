@@ -16,6 +16,7 @@ from common.errors import UsageError
 from common.images.reading import decoding
 from pytorch_fixres_npu.config import DEVIATION, MEAN, Config
 from pytorch_fixres_npu.dataloading import augment, cache, sampler, transforms
+from pytorch_fixres_npu.dataloading.batches import Batches
 from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.distributed.device import Device
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
@@ -117,7 +118,7 @@ def test_the_awkward_files_decode_as_in_every_app(real_data):
 
 def epoch(config, split, decoded=None):
     plan = sampler.order_batches(config, len(split), 0, 0, 1)
-    batches = list(Loader(config, CPU, split, decoded).batches(plan))
+    batches = list(Loader(config, CPU, split, Batches(config, split, decoded)).batches(plan))
     return [torch.cat(part) for part in zip(*batches, strict=True)]
 
 

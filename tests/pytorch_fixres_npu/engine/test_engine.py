@@ -14,7 +14,7 @@ from pytorch_fixres_npu.commands import doctor
 from pytorch_fixres_npu.config import ARCHITECTURES, Config
 from pytorch_fixres_npu.dataloading import sampler
 from pytorch_fixres_npu.dataloading.augment import Augment
-from pytorch_fixres_npu.dataloading.loader import Batch
+from pytorch_fixres_npu.dataloading.batches import Batch
 from pytorch_fixres_npu.distributed import device, toolchain
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
@@ -30,7 +30,10 @@ BATCH = Batch(torch.arange(6), PIXELS, torch.tensor([0, 1, 2, 2, 1, 0]), None)
 
 def engine(**changes):
     config = replace(TINY, **changes)
-    trainer = Trainer(config, ProcessGroup(device.Device("cpu")), networks.create(config.model, 3))
+    group = ProcessGroup(device.Device("cpu"))
+    trainer = Trainer(
+        config, group, networks.create(config.model, 3), compiles=bool(config.compile)
+    )
     trainer.set_training()
     return trainer
 
@@ -65,13 +68,11 @@ def test_the_step_compiles_as_one_graph(monkeypatch):
     torch.testing.assert_close(trained(compiled), trained(engine(replicas=2)), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("kind", "asked", "name"), [("cpu", True, "CXX"), ("cuda", None, "CC")])
-def test_compiling_without_a_compiler_is_refused(monkeypatch, kind, asked, name):
+@pytest.mark.parametrize(("kind", "name"), [("cpu", "CXX"), ("cuda", "CC")])
+def test_compiling_without_a_compiler_is_refused(monkeypatch, kind, name):
     monkeypatch.setenv(name, "no-such-compiler")
-    module = torch.nn.Identity()
     with pytest.raises(UsageError, match=r"no-such-compiler.*--compile false"):
-        device.Device(kind).compile_if_wanted(replace(TINY, compile=asked), module)
-    assert device.Device(kind).compile_if_wanted(replace(TINY, compile=False), module) is module
+        device.Device(kind).compile(torch.nn.Identity())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems keep the headers elsewhere")

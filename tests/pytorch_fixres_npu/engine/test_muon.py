@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import timm
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytorch_fixres_npu import arguments, resolve
 from pytorch_fixres_npu.distributed.device import Device
@@ -64,4 +66,43 @@ def test_the_imagenette_recipe_has_the_settings_of_fast():
     differences = {name for name in imagenette if imagenette[name] != usual[name]}
     # A reproduction's augmentation is never checked, so only fast asks for that.
     differences.remove("check_augmentation")
+    differences.remove("max_batch_size")  # a recipe with a figure keeps its batch on any device
     assert differences == {"name", "out", "replicas", "expected", "origins", "command"}
+
+
+class OperatorCounter(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += 1
+        return func(*args, **(kwargs or {}))
+
+
+def test_kernels_of_one_shape_share_their_operators():
+    """One kernel after another would take more than 20 operators for each of these 55."""
+    with torch.device("meta"):
+        network = timm.create_model("resnet50d")
+    kernels = [parameter for parameter in network.parameters() if parameter.ndim == 4]
+    for kernel in kernels:
+        kernel.grad = torch.ones_like(kernel)
+    optimizer = Muon([*kernels, network.fc.bias], 0.8, torch.bfloat16)
+    optimizer.step()
+    with OperatorCounter() as counter:
+        optimizer.step()
+    assert counter.count < 7 * len(kernels)
+
+
+def test_stacked_kernels_get_the_updates_that_each_would_get_alone():
+    torch.manual_seed(0)
+    shapes = [(8, 4, 3, 3), (16, 4, 1, 1), (8, 4, 3, 3), (4, 16, 1, 1), (16, 4, 1, 1)]
+    together = [torch.randn(shape) for shape in shapes]
+    alone = [kernel.clone() for kernel in together]
+    groups = [together, *([kernel] for kernel in alone)]
+    muons = [Muon([*kernels, torch.zeros(1)], 0.8, torch.float32) for kernels in groups]
+    for _ in range(2):
+        for scale, (first, second) in enumerate(zip(together, alone, strict=True)):
+            first.grad = second.grad = 10**scale * torch.randn_like(first)
+        for muon in muons:
+            muon.param_groups[0]["lr"] = 0.1
+            muon.step()
+    torch.testing.assert_close(together, alone)
