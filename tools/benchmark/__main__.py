@@ -9,12 +9,13 @@ from pathlib import Path
 
 from common import errors, machine
 from common.data import datasets
+from common.distributed import accelerators
 from common.files import write_json
 from common.images import sets
 from tensorflow_vnet.config import HIPPOCAMPUS
 from tools.benchmark import own_data, page
-from tools.benchmark.commands import PEERS
-from tools.benchmark.comparisons import COMPARISONS, SCANS, Dataset
+from tools.benchmark.commands import find_peer_versions
+from tools.benchmark.comparisons import COMPARISONS, GENERATED, SCANS, Dataset
 from tools.benchmark.programs import ROOT, Command
 from tools.benchmark.result import Result
 
@@ -26,6 +27,8 @@ def _locate_data(dataset: Dataset) -> Path:
 
     `make benchmark DATA=...` sets that variable, so messages call it DATA.
     """
+    if dataset == GENERATED:
+        return Path(dataset.folder)
     data_root = os.environ.get("REPRISE_DATA")
     if not data_root:
         if not dataset.download:
@@ -42,6 +45,8 @@ def _locate_data(dataset: Dataset) -> Path:
 
 def _is_available(dataset: Dataset) -> bool:
     """Return whether the data can be downloaded, or has its folder under REPRISE_DATA."""
+    if dataset == GENERATED:
+        return True
     data_root = os.environ.get("REPRISE_DATA")
     return bool(dataset.download or (data_root and Path(data_root, dataset.folder).is_dir()))
 
@@ -63,13 +68,16 @@ def _format_command(command: Command, data: Path) -> str:
 def _write_result(name: str, result: Result, data: Path) -> None:
     """Store a comparison's result, with the commands, versions and hardware behind it."""
     instructions = [flag for flag in _NOTED_INSTRUCTIONS if machine.cpu_has(flag)]
+    hardware = machine.describe_hardware() | {"instructions": instructions}
+    if gpus := accelerators.list_gpus():
+        hardware["gpus"] = [gpu._asdict() for gpu in gpus]
     commands = {title: _format_command(command, data) for title, command in result.commands.items()}
     content = {
         "rows": result.rows,
         "measured": result.measured,
         "commands": commands,
-        "peers": machine.read_pins(ROOT / PEERS / "requirements.txt"),
-        "hardware": machine.describe_hardware() | {"instructions": instructions},
+        "peers": find_peer_versions(),
+        "hardware": hardware,
     }
     write_json(page.RESULTS / f"{name}.json", content)
 
@@ -98,6 +106,9 @@ def main() -> None:
         lacks_instructions = name.endswith("bfloat16") and not machine.cpu_has("avx512_bf16")
         if lacks_instructions and not requested:
             errors.show(f"\nLeft out: {name}, since this CPU has no instructions for it.")
+            continue
+        if name.endswith("cuda") and not (requested or accelerators.list_gpus()):
+            errors.show(f"\nLeft out: {name}, since this machine has no GPU.")
             continue
         compare, dataset = COMPARISONS[name]
         if not (requested or _is_available(dataset)):

@@ -3,10 +3,12 @@
 A *peer* is a program that people would use instead of the app.
 """
 
+import ast
 import subprocess
 from functools import cache
 from pathlib import Path
 
+from common import machine
 from tools.benchmark.programs import ROOT, Command
 
 PEERS = "tools/peers"
@@ -33,10 +35,20 @@ _RESNET50_FLAGS = {
 
 @cache
 def find_python(folder: str) -> str:
-    """Return the Python of an app or of the peers, whose environment is installed on first use."""
-    # setup.sh prints the interpreter's path. PYTHON is emptied, or it would return that one.
-    setup = ["env", "PYTHON=", "bash", str(ROOT / "common" / "setup.sh"), str(ROOT / folder)]
+    """Return the Python of an app or of the peers, whose environment is installed on first use.
+
+    If PYTHON is set, it is that one for all of them.
+    """
+    setup = ["bash", str(ROOT / "common" / "setup.sh"), str(ROOT / folder)]
     return subprocess.check_output(setup, text=True).strip()
+
+
+def find_peer_versions() -> dict[str, str]:
+    """Return the versions of the peers' packages, as they are installed."""
+    packages = list(machine.read_pins(ROOT / PEERS / "requirements.txt"))
+    program = f"from common import machine; print(machine.find_versions({packages}))"
+    output = subprocess.check_output([find_python(PEERS), "-c", program], cwd=ROOT, text=True)
+    return dict(ast.literal_eval(output))
 
 
 def build_training(

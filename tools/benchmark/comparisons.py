@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tools.benchmark import accuracy, flat_images, own_data, prediction, speed
+from tools.benchmark import accuracy, flat_images, gpu_speed, own_data, prediction, speed
 from tools.benchmark.result import Result
 
 
@@ -14,6 +14,7 @@ class Dataset(NamedTuple):
     download: str = ""  # what is downloaded without DATA, if there is a download
 
 
+GENERATED = Dataset("generated")  # by the programs themselves
 FLOWERS = Dataset("flowers", "flowers-subset")
 EUROSAT = Dataset("eurosat")
 PCB = Dataset("pcb")
@@ -25,6 +26,7 @@ SCANS = Dataset("Task04_Hippocampus", "hippocampus")
 COMPARISONS: dict[str, tuple[Callable[[Path], Result], Dataset]] = {
     "resnet50": (speed.compare_resnet50, FLOWERS),
     "resnet50-bfloat16": (speed.compare_resnet50_bfloat16, FLOWERS),
+    "resnet50-cuda": (lambda _: gpu_speed.compare_resnet50(), GENERATED),
     "vnet": (speed.compare_vnet, SCANS),
     "gc": (speed.compare_gradient_checkpointing, FLOWERS),
     "own-data": (partial(own_data.compare, own_data.FLOWERS), FLOWERS),

@@ -15,9 +15,9 @@ class Part(NamedTuple):
 # Each app's seconds add up to at most TOTAL_SECONDS.
 PARTS = {
     "pytorch_fixres_npu": (
-        Part("self-test", 260, "doctor --self-test"),
-        Part("benchmark", 190, "benchmark --model resnet50 --batch-size 256 --benchmark-steps 120"),
-        Part("training", 110, "train --recipe fast"),
+        Part("self-test", 350, "doctor --self-test"),
+        Part("benchmark", 150, "benchmark --model resnet50 --batch-size 256 --benchmark-steps 180"),
+        Part("training", 60, "train --recipe fast"),
     ),
     "paddle_resnet": (
         Part("self-test", 300, "doctor --self-test"),
