@@ -160,7 +160,7 @@ class Config:
         "--epochs overrides that", "scratch", low=0)
     max_batch_size: int | None = setting(
         None, "on an accelerator, double the recipe's batch size up to this, while the training "
-        "keeps enough steps; --batch-size overrides that", "scratch", low=2)
+        "keeps enough steps; --batch-size overrides that", "training", low=2)
     max_epoch_samples: int = setting(
         5005 * 512, "largest number of samples in an epoch", "scratch", trains=True, low=1)
     crop_scale: tuple[float, float] = reuse("crop_scale", group="scratch")

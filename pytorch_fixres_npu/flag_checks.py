@@ -83,6 +83,11 @@ def _find_training_problems(config: Config, flags: dict[str, Any]) -> list[str]:
         for name in ("train_size", "frozen_stages", "adapt", "budget"):
             if name in flags:
                 problems.append(f"{flag(name)} has no effect in finetune. Leave it out")
+    if flags.get("max_batch_size"):
+        if "batch_size" in flags:
+            problems.append("--max-batch-size has no effect with --batch-size. Give one")
+        elif flags["max_batch_size"] < config.batch_size:
+            problems.append(f"a batch below the recipe's {config.batch_size} needs --batch-size")
     if config.optimizer == "muon":
         if has_weights:
             problems.append("Muon rescales the kernels, so it trains only from scratch")

@@ -310,19 +310,22 @@ def _grow_batch(
     config: Config, group: ProcessGroup, data: ImageData, saved_settings: dict[str, Any]
 ) -> Config:
     """Apply --max-batch-size, unless --batch-size was typed. A run that resumes keeps its batch."""
-    if not config.max_batch_size or config.origins.get("batch_size") == "flags":
+    largest = config.max_batch_size
+    if not largest:
+        return config
+    # The run's config.yaml then states the batch alone, so that as a recipe it repeats the run.
+    config = settings.overrule(config, default={"max_batch_size": None})
+    if config.origins.get("batch_size") == "flags":
         return config
     if saved_settings:
         return settings.overrule(config, checkpoint=settings.pick(saved_settings, ["batch_size"]))
-    if group.device.kind == "cpu":
-        return config
-    steps = config.epochs * sampler.count_steps(config, len(data.finetune_split))
-    grown = batch_sizing.grow(config.batch_size, config.max_batch_size, steps)
-    if grown == config.batch_size:
+    steps = len(config.gradient_epochs) * sampler.count_steps(config, len(data.finetune_split))
+    grown = batch_sizing.grow(config.batch_size, largest, steps)
+    if group.device.kind == "cpu" or grown == config.batch_size:
         return config
     network = networks.create(config.model, len(data.classes), size=config.image_size)
     fitting = batch_sizing.fit_to_memory(config, group, group.device.place_network(network), grown)
-    return settings.overrule(config, plan={"batch_size": max(fitting, config.batch_size)})
+    return settings.overrule(config, plan={"batch_size": fitting})
 
 
 def _extend_to_min_steps(config: Config, image_count: int) -> Config:

@@ -57,13 +57,15 @@ def run(request: Config, group: ProcessGroup) -> None:
         config, data_description = stack.enter_context(resolve.resolve_benchmark(request, group))
         data = classification.load_for_training(config, group, scoring=False)
         # Generated images stand for a set that is too large to stay on the GPU.
-        loading = training_input.choose(config, group, data.train, may_keep=bool(request.data))
-        image_loader = training_input.open_loader(config, group, data.train, loading)
+        loader_kind = training_input.choose(
+            config, group, data.train, may_be_resident=bool(request.data)
+        )
+        image_loader = training_input.open_loader(config, group, data.train, loader_kind)
         workers = image_loader.workers
         if config.cache:
             data_description += ", cached"
         if device.kind == "cuda":
-            data_description += f", {training_input.DESCRIPTIONS[loading]}"
+            data_description += f", {training_input.DESCRIPTIONS[loader_kind]}"
         log.info(
             f"Timing {config.model} at {config.image_size} px on {group.size} x "
             f"{device.name} ({device.precision(config)}), batch {config.batch_size}, "

@@ -61,7 +61,7 @@ def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -
     if is_planned:
         group.info(planning.describe(config, len(data.train)))
     # `finetune_split` is the training split without any images that are kept out for calibration.
-    loading = training_input.choose(config, group, data.finetune_split)
+    loader_kind = training_input.choose(config, group, data.finetune_split)
     # The last argument has the names that this app writes in the run's folder.
     with TrainingRun(APP, PACKAGES, config, data, group, progress, (CHECKPOINTS, LATEST)) as run:
         if run.checkpoint:
@@ -70,11 +70,11 @@ def train(request: Config, group: ProcessGroup, *, is_last_stage: bool = True) -
             top1 = float(run.summary.metrics["top1"])
         else:
             state = _start(run, config, group, data, source)
-            run.log.info(_describe_training(config, group, data, loading))
+            run.log.info(_describe_training(config, group, data, loader_kind))
             if is_planned and not run.checkpoint:
                 state.plan = [*plan.reasons, planning.describe(config, len(data.train))]
                 state.trial = plan.take_trial()  # the features and heads that planning tried
-            meter = _run_epochs(run, state, loading)
+            meter = _run_epochs(run, state, loader_kind)
             top1 = _finish(run, state, meter)
     findings = _describe_findings(run, config) if group.is_main else ""
     if is_last_stage:
@@ -117,11 +117,15 @@ def _start(
     return state
 
 
-def _describe_training(config: Config, group: ProcessGroup, data: ImageData, loading: str) -> str:
+def _describe_training(
+    config: Config, group: ProcessGroup, data: ImageData, loader_kind: str
+) -> str:
     """Return the log's first lines: the network and the data, then the devices and the batch."""
     activity = "Fine-tuning" if config.is_finetune else "Training"
     where = "the generated sample" if config.dataset == datasets.SAMPLE else config.data
-    cropping = f", {training_input.DESCRIPTIONS[loading]}" if group.device.kind == "cuda" else ""
+    cropping = (
+        f", {training_input.DESCRIPTIONS[loader_kind]}" if group.device.kind == "cuda" else ""
+    )
     return (
         f"{activity} {config.model} at {config.image_size} px on {where}: {len(data.train)} "
         f"training and {len(data.val)} validation images of {len(data.classes)} classes\n"
@@ -130,16 +134,18 @@ def _describe_training(config: Config, group: ProcessGroup, data: ImageData, loa
     )
 
 
-def _run_epochs(run: TrainingRun, state: State, loading: str) -> Meter:
+def _run_epochs(run: TrainingRun, state: State, loader_kind: str) -> Meter:
     """Train the remaining epochs, and return the validation results of the final weights.
 
-    `loading` is the kind of --loader.
+    `loader_kind` is --loader, with auto decided.
     """
     trainer = state.trainer
     config = trainer.config
     data = state.data
     log = run.log
-    train_loader = training_input.open_loader(config, trainer.group, data.finetune_split, loading)
+    train_loader = training_input.open_loader(
+        config, trainer.group, data.finetune_split, loader_kind
+    )
     val_loader = Loader(config, trainer.group, data.val)
     validate = partial(_validate, state, val_loader, log)
     step_count = sampler.count_steps(config, len(data.finetune_split))

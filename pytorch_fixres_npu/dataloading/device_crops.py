@@ -89,6 +89,7 @@ def _copy_to_frames(images: Images, boxes: Integers) -> tuple[Tensor, Tensor, Te
     corners = images.starts + tops * row_steps + lefts
 
     device = images.pixels.device
+    # One table makes one copy to the device. Each of its rows then broadcasts over a crop.
     table = torch.from_numpy(np.stack([corners, plane_steps, row_steps, heights, widths]))
     corner, plane_step, row_step, height, width = table.to(device)[:, :, None, None]
     planes = torch.arange(_CHANNELS, device=device)[:, None]
@@ -117,11 +118,11 @@ def _crop_group(
 
 def _group_by_size(boxes: Integers) -> Iterator[Integers]:
     """Yield the crops' positions in groups, so that one large crop does not enlarge all frames."""
-    sides = boxes[:, 2:] - boxes[:, :2]
-    doublings = np.ceil(np.log2(sides.max(axis=1) / _SHARED_FRAME_SIDE)).clip(min=0)
+    extents = boxes[:, 2:] - boxes[:, :2]
+    doublings = np.ceil(np.log2(extents.max(axis=1) / _SHARED_FRAME_SIDE)).clip(min=0)
     for doubling in np.unique(doublings):
         members = np.flatnonzero(doublings == doubling)
-        frame_values = _CHANNELS * sides[members].max(axis=0).prod()
+        frame_values = _CHANNELS * extents[members].max(axis=0).prod()
         group_size = max(1, _MOST_FRAME_VALUES // frame_values)
         for start in range(0, len(members), group_size):
             yield members[start : start + group_size]

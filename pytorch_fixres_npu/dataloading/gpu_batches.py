@@ -57,7 +57,8 @@ def _cut(images: Images, boxes: Boxes, interpolation: str) -> Tensor:
 
 def _upload(pixels: Pixels, place: torch.device) -> Tensor:
     """Return an image on the device, as 3 x height x width."""
-    return torch.tensor(pixels, device=place).permute(2, 0, 1).contiguous()
+    in_order = np.ascontiguousarray(pixels)  # torch refuses a view that is turned over
+    return torch.tensor(in_order, device=place).permute(2, 0, 1).contiguous()
 
 
 class ResidentBatches(Batches):
@@ -129,7 +130,10 @@ class JpegBatches(Batches):
         files: Files = batch.pixels
         decoded = iter(self._decode(batch, place))
         finished = (_upload(crop, place) for crop in files.crops)
-        images = [next(decoded if length else finished) for length in files.lengths]
+        images = []
+        for length in files.lengths:
+            is_jpeg = length > 0
+            images.append(next(decoded) if is_jpeg else next(finished))
         return _cut(device_crops.join(images), files.boxes, self.config.interpolation)
 
     def _decode(self, batch: Batch, place: torch.device) -> list[Tensor]:

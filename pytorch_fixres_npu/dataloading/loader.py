@@ -61,6 +61,8 @@ class Loader:
     def batches(self, sample_batches: Iterable[list[Sample]]) -> Generator[Batch, None, None]:
         """Load a batch for each list of samples, and yield it on the device."""
         self._sampler.batches = sample_batches
+        if self._stream is not None:  # resident images may still be on their way
+            self._stream.wait_stream(torch.accelerator.current_stream())
         for batch in self._loader:
             if isinstance(batch, str):
                 raise UsageError(batch)

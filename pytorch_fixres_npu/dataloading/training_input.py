@@ -23,6 +23,7 @@ DESCRIPTIONS = {
 _RESIDENT_SHARE = 0.1  # of the GPU's memory, up to which a set stays there by default
 _LARGEST_RESIDENT_SHARE = 0.45  # joining the images takes twice their size for a moment
 _WITH_JPEG_HARDWARE = ((8, 0), (9, 0))  # the compute capabilities of the A100 and the H100
+_LEAST_JPEG_SHARE = 0.8  # of the files
 _CORES_AS_QUICK_AS_NVJPEG = 10  # beside a busy H100, which delays the decoder's kernels
 
 
@@ -43,21 +44,38 @@ def _has_jpeg_hardware() -> bool:
     return has_decoders and ctypes.util.find_library("nvcuvid") is not None
 
 
+def _suits_nvjpeg(config: Config, group: ProcessGroup, split: Split) -> bool:
+    """Whether the files are mostly JPEG, and small enough to travel and be decoded by the batch."""
+    facts = split.file_facts
+    # Files pass through the shared memory that has been checked for crops.
+    crop_bytes = 3 * config.image_size**2
+    decoded_batch_bytes = config.batch_size * _count_decoded_bytes(config, split) / len(split)
+    return bool(
+        facts["is_whole_jpeg"].mean() >= _LEAST_JPEG_SHARE
+        and facts["size"].mean() <= crop_bytes
+        and 2 * decoded_batch_bytes <= _RESIDENT_SHARE * group.device.total_bytes()
+    )
+
+
 def _find_obstacle(config: Config, group: ProcessGroup) -> str | None:
     """Return why the GPU cannot cut this training's crops, if it cannot."""
     if group.device.kind != "cuda":
         return "needs a GPU"
     if config.is_finetune:
         return "cuts only random crops, and finetune has none"
+    if not config.gradient_epochs:
+        return "has no effect on a run that only fits the classifier"
     if Augmentation(config, config.image_size).is_on:
         return "does not go with mixup, CutMix, TrivialAugment or random erasing"
     return None
 
 
-def choose(config: Config, group: ProcessGroup, split: Split, *, may_keep: bool = True) -> str:
+def choose(
+    config: Config, group: ProcessGroup, split: Split, *, may_be_resident: bool = True
+) -> str:
     """Return --loader or, for auto, the quickest that suits the training. Refuse an unfit one.
 
-    Without `may_keep`, auto treats the split as too large to stay on the GPU.
+    Without `may_be_resident`, auto treats the split as too large to stay on the GPU.
     """
     if config.loader == "cpu":
         return "cpu"
@@ -74,10 +92,12 @@ def choose(config: Config, group: ProcessGroup, split: Split, *, may_keep: bool 
         )
     if config.loader != "auto":
         return config.loader
-    if may_keep and share <= _RESIDENT_SHARE and config.gradient_epochs:
+    if may_be_resident and share <= _RESIDENT_SHARE:
         return "resident"
-    lacks_cores = group.cores < _CORES_AS_QUICK_AS_NVJPEG
-    return "nvjpeg" if lacks_cores and not config.cache and _has_jpeg_hardware() else "cpu"
+    lacks_cores = group.cores < _CORES_AS_QUICK_AS_NVJPEG and not config.cache
+    if lacks_cores and _suits_nvjpeg(config, group, split) and _has_jpeg_hardware():
+        return "nvjpeg"
+    return "cpu"
 
 
 def open_loader(config: Config, group: ProcessGroup, split: Split, kind: str) -> Loader:

@@ -21,7 +21,7 @@ def measure_bytes_per_image(config: Config, group: ProcessGroup, network: nn.Mod
     def record(tensor: torch.Tensor) -> torch.Tensor:
         storage = tensor.untyped_storage()
         sizes[storage.data_ptr()] = storage.nbytes()
-        return tensor
+        return tensor.detach()  # or it would keep its own graph alive for good
 
     totals = []
     network.eval()  # so that no statistic changes and no random number is drawn

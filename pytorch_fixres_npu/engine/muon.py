@@ -35,9 +35,9 @@ class _Stacks:
         self.matrices: list[torch.Tensor] = []  # a stack for each shape
         slots = {}
         for shape, count in Counter(kernel.shape for kernel in kernels).items():
-            outputs, inputs, *sides = shape
+            outputs, inputs, *window = shape
             # Channels-last memory has the axes in this order, so copying into it is quick.
-            stack = kernels[0].new_empty((count, outputs, *sides, inputs), dtype=dtype)
+            stack = kernels[0].new_empty((count, outputs, *window, inputs), dtype=dtype)
             slots[shape] = iter(stack.movedim(4, 2))
             matrices = stack.flatten(2)
             is_tall = outputs > matrices.shape[2]  # then the transpose has the smaller G
@@ -82,7 +82,7 @@ class Muon(torch.optim.Optimizer):
     def _update_kernels(self, kernels: list[Any], lr: float) -> None:
         """Bring each kernel to its fixed norm and update it.
 
-        Each `_foreach` operation works on all kernels at once, since a GPU waits for every launch.
+        A `_foreach` operation takes all kernels in one call, since a GPU waits for Python.
         """
         for kernel in kernels:
             if not self.state[kernel]:

@@ -14,7 +14,6 @@ into settings.
 """
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -121,6 +120,26 @@ def _explain_effort(config: Config, findings: Findings) -> str:
     return "Fine-tuning the later stages may gain on that."
 
 
+def _choose_effort(
+    config: Config,
+    group: ProcessGroup,
+    backbone: nn.Module,
+    image_count: int,
+    error: float,
+    *,
+    is_local: bool = False,
+) -> dict[str, Any]:
+    """Return the settings of `plan_rules.choose_effort`, with a batch that the device can hold."""
+    has_accelerator = group.device.kind != "cpu"
+    effort = plan_rules.choose_effort(
+        config, image_count, error, has_accelerator=has_accelerator, is_local=is_local
+    )
+    if has_accelerator:
+        wanted = effort["batch_size"]
+        effort["batch_size"] = batch_sizing.fit_to_memory(config, group, backbone, wanted)
+    return effort
+
+
 def apply_plan(
     config: Config, group: ProcessGroup, data: ImageData, backbone: nn.Module, *, is_size_open: bool
 ) -> tuple[Config, ImageData, Plan]:
@@ -130,14 +149,9 @@ def apply_plan(
     """
     outcome = Plan()
     config = _plan_view(config, group, data.train, outcome)
-    choose = partial(
-        plan_rules.choose_effort,
-        config,
-        len(data.train),
-        has_accelerator=group.device.kind != "cpu",
-    )
     if not settings.get_starting_weights(config):  # heads on random weights would say nothing
-        return settings.resolve(config, plan=choose(_WORST_ERROR)), data, outcome
+        effort = _choose_effort(config, group, backbone, len(data.train), _WORST_ERROR)
+        return settings.resolve(config, plan=effort), data, outcome
 
     sizes = [config.image_size]
     if is_size_open:
@@ -156,11 +170,14 @@ def apply_plan(
 
     if is_size_open:
         config = settings.overrule(config, plan={"image_size": round(findings.size)})
-    effort = choose(findings.error_to_mend, is_local=bool(findings.is_local))
-    if group.device.kind != "cpu":
-        effort["batch_size"] = batch_sizing.fit_to_memory(
-            config, group, backbone, effort["batch_size"]
-        )
+    effort = _choose_effort(
+        config,
+        group,
+        backbone,
+        len(data.train),
+        findings.error_to_mend,
+        is_local=bool(findings.is_local),
+    )
     config = settings.resolve(config, plan=effort | plan_rules.choose_rates(backbone))
     outcome.note(group, _explain_effort(config, findings))
     if config.gradient_epochs:

@@ -44,7 +44,7 @@ class Convolution(tf.Module):
         self.kernel = tf.Variable(random.normal(0, deviation, shape).astype(np.float32))
 
     def __call__(self, x: tf.Tensor, *, training: bool = False) -> tf.Tensor:
-        """Convolve, in `training` as otherwise."""
+        """Convolve. `Unit` passes `training`, which makes no difference here."""
         kernel = tf.cast(self.kernel, x.dtype)
         convolve = tf.nn.conv3d
         convolve_transposed = tf.nn.conv3d_transpose

@@ -99,6 +99,7 @@ def main() -> None:
         if name not in COMPARISONS:
             parser.error(f"there is no {name}. Choose from {', '.join(COMPARISONS)}.")
     own_data.find_earlier_checkout()  # a wrong one is refused before the first comparison
+    find_peer_versions()  # it installs the peers, and a failure should come before any timing
     signal.signal(signal.SIGTERM, _exit_on_signal)
     signal.signal(signal.SIGHUP, _exit_on_signal)
 

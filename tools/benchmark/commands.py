@@ -43,6 +43,7 @@ def find_python(folder: str) -> str:
     return subprocess.check_output(setup, text=True).strip()
 
 
+@cache
 def find_peer_versions() -> dict[str, str]:
     """Return the versions of the peers' packages, as they are installed."""
     packages = list(machine.read_pins(ROOT / PEERS / "requirements.txt"))

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -72,13 +71,12 @@ def measure(step: Callable[[torch.Tensor, torch.Tensor], None], batches: Iterato
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder)
-        generated.write_sample(data, train=32, val=1, size=(500, 375))  # as FixRes's benchmark does
-        batches = open_batches(data)
-        step = build_step(classes=len(list((data / "train").iterdir())))
-        print(f"both {measure(step, batches):.1f}", flush=True)
-        print(f"model alone {measure(step, itertools.repeat(next(batches))):.1f}", flush=True)
+    data = Path("sample")  # in the scratch folder that `make benchmark` starts it in
+    generated.write_sample(data, train=32, val=1, size=(500, 375))  # as FixRes's benchmark does
+    batches = open_batches(data)
+    step = build_step(classes=len(list((data / "train").iterdir())))
+    print(f"both {measure(step, batches):.1f}", flush=True)
+    print(f"model alone {measure(step, itertools.repeat(next(batches))):.1f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ def load_epoch(config, group, split, kind, first_step=0):
     [
         {},
         {"flip_vertical": True, "interpolation": "bicubic", "workers": 3},
-        {"start_size": 16, "flip": False},
+        {"start_size": 16, "flip": False, "flip_vertical": True},
         {"whole_picture": True, "aspect_ratio": 4.0, "image_size": 64},
     ],
 )
@@ -135,9 +135,11 @@ def describe_machine(*, memory, cores=16, kind="cuda"):
     ("changes", "machine", "expected"),
     [
         ({}, {"memory": 2**30}, "resident"),
-        ({}, {"memory": 2**20}, "cpu"),
-        ({}, {"memory": 2**20, "cores": 4}, "nvjpeg"),
-        ({"cache": True}, {"memory": 2**20, "cores": 4}, "cpu"),
+        ({}, {"memory": 2**22}, "cpu"),
+        ({}, {"memory": 2**22, "cores": 4}, "nvjpeg"),
+        ({"cache": True}, {"memory": 2**22, "cores": 4}, "cpu"),
+        ({"image_size": 24}, {"memory": 2**22, "cores": 4}, "cpu"),  # the files outweigh the crops
+        ({"batch_size": 8}, {"memory": 2**22, "cores": 4}, "cpu"),  # too much memory to decode
         ({"mixup": 0.2}, {"memory": 2**30}, "cpu"),
         ({"stage": "finetune"}, {"memory": 2**30}, "cpu"),
         ({"epochs": 1, "fit_classifier": True}, {"memory": 2**30}, "cpu"),
@@ -147,7 +149,7 @@ def describe_machine(*, memory, cores=16, kind="cuda"):
 )
 def test_the_default_loader(mixed_files, monkeypatch, changes, machine, expected):
     monkeypatch.setattr(training_input, "_has_jpeg_hardware", lambda: True)
-    config = replace(CONFIG, **changes)
+    config = replace(Config(batch_size=2), **changes)
     assert training_input.choose(config, describe_machine(**machine), mixed_files) == expected
 
 

@@ -103,7 +103,21 @@ def test_fast_grows_its_batch_on_an_accelerator(flags, images, saved_batch, expe
     data = SimpleNamespace(finetune_split=range(images), classes=range(10))
     saved_settings = {"batch_size": saved_batch} if saved_batch else {}
     gpu = replace(GPU, device=ImitatedGpu("cuda"))
-    assert resolve._grow_batch(config, gpu, data, saved_settings).batch_size == expected
+    grown = resolve._grow_batch(config, gpu, data, saved_settings)
+    assert grown.batch_size == expected
+    assert grown.max_batch_size is None  # or the run's config.yaml would grow it again
     assert resolve._grow_batch(config, CPU, data, {}).batch_size == config.batch_size
     moved_to_a_cpu = resolve._grow_batch(read_recipe("fast"), CPU, data, {"batch_size": 512})
     assert moved_to_a_cpu.batch_size == 512
+
+
+def test_own_data_is_planned_with_a_batch_that_fits(sample, tmp_path, monkeypatch):
+    flags = f"--data {sample} --out {tmp_path} --model ResNet8 --image-size 32 --budget 1"
+    request = arguments.read(
+        f"train {flags} --precision float32 --check-augmentation false".split()
+    )
+    gpu = replace(GPU, device=ImitatedGpu("cuda"))
+    assert resolve.resolve_training(request.config, CPU).config.batch_size == 16
+    assert resolve.resolve_training(request.config, gpu).config.batch_size == 32
+    monkeypatch.setattr(ImitatedGpu, "total_bytes", lambda self: 2**21)
+    assert resolve.resolve_training(request.config, gpu).config.batch_size < 16
