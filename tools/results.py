@@ -165,7 +165,8 @@ def format_recipes_not_run() -> str:
     for recipe in read_recipes():
         if recipe.expected is None or recipe.summaries:
             continue
-        figure = f"{recipe.expected.metrics['top1']:g}"
+        first_score = next(iter(recipe.expected.metrics.values()))
+        figure = f"{first_score:g}"
         link = recipe.expected.link
         if link not in used_links:
             figure = f"[{figure}]({link})"
