@@ -11,7 +11,7 @@ from PIL import Image
 from scipy import ndimage
 
 from common.run import report
-from tensorflow_vnet.imaging import colours
+from tensorflow_vnet.imaging import colours, grey_scale
 from tensorflow_vnet.imaging.files.volumes import Volume, find_slice_axis
 from tensorflow_vnet.imaging.label_map import Box, LabelMap
 
@@ -20,7 +20,6 @@ _FLAT_SIDE = 640  # of the image of a scan that has one slice
 _FLAT_PERCENTILES = (0.5, 99.5)  # of its values, which span the scale
 _DOT_SIDE = 3  # in pixels
 _DOTTED_WIDTH = 2  # in pixels; a solid outline has 1
-_BODY_PERCENTILES = (10, 99)  # of the brighter voxels, which span the grey scale
 _MARGINS_PER_SCAN = 10  # the scan's longest side over the margin around the foreground
 _JPEG_QUALITY = 88
 
@@ -38,16 +37,6 @@ def _fit_into_square(plane: NDArray[Any], spacing: Any, method: Image.Resampling
     resized = _resize(plane, spacing, _SIDE, method)
     margins = [((_SIDE - side) // 2, (_SIDE - side + 1) // 2) for side in resized.shape]
     return np.pad(resized, margins)
-
-
-def _to_grey_levels(plane: NDArray[Any]) -> NDArray[Any]:
-    """Scale a plane to 0 to 255, by a window that leaves out the air or the zeros around a body."""
-    values = np.nan_to_num(plane, posinf=0, neginf=0)
-    body = values[values >= values.mean()]
-    low, high = np.percentile(body, _BODY_PERCENTILES) if len(body) else (0, 1)
-    low = max(values.min(), low - (high - low) / 3)  # so that dark tissue is not black
-    width = (high - low) or 1
-    return np.asarray(255 * ((values - low) / width).clip(0, 1))
 
 
 def _find_view(foreground: NDArray[np.bool_], spacing: Any) -> Box:
@@ -72,9 +61,15 @@ def _choose_slice(foreground: NDArray[np.bool_], axis: int) -> int:
     return int(areas.argmax()) if areas.any() else len(areas) // 2
 
 
+def _list_labels(plane: LabelMap) -> list[int]:
+    """Return the foreground labels that occur in a plane."""
+    labels: list[int] = (np.flatnonzero(plane.count_voxels_by_label()[1:]) + 1).tolist()
+    return labels
+
+
 def _draw_outlines(image: NDArray[np.uint8], plane: LabelMap, *, dotted: bool) -> list[int]:
     """Draw the outline of each label of a plane onto an RGB image, and return those labels."""
-    labels: list[int] = (np.flatnonzero(plane.count_voxels_by_label()[1:]) + 1).tolist()
+    labels = _list_labels(plane)
     for label in labels:
         inside = plane.is_inside(label)
         width = _DOTTED_WIDTH if dotted else 1
@@ -124,15 +119,19 @@ def _draw_three_slices(
     for axis in range(3):
         index = _choose_slice(foreground[view], axis)
         spacing = np.delete(scan.spacing, axis)
+        planes = [
+            LabelMap(np.moveaxis(mask.codes[view], axis, 0)[index], mask.table) for mask in masks
+        ]
+        structures = [plane.is_inside(label) for plane in planes for label in _list_labels(plane)]
         # Only the scan's first channel is shown.
-        grey = _to_grey_levels(np.moveaxis(scan.voxels[view], axis, 0)[index, ..., 0])
+        values = np.moveaxis(scan.voxels[view], axis, 0)[index, ..., 0]
+        grey = grey_scale.to_grey_levels(values, structures)
         grey = _fit_into_square(grey, spacing, Image.Resampling.BILINEAR)
         image = np.repeat(grey.astype(np.uint8)[..., None], 3, axis=2)
-        for mask in masks:
-            codes = np.moveaxis(mask.codes[view], axis, 0)[index]
-            codes = _fit_into_square(codes, spacing, Image.Resampling.NEAREST).astype(np.intp)
-            plane = LabelMap(codes, mask.table)
-            drawn_labels += _draw_outlines(image, plane, dotted=mask is dotted)
+        for mask, plane in zip(masks, planes, strict=True):
+            codes = _fit_into_square(plane.codes, spacing, Image.Resampling.NEAREST)
+            resized = LabelMap(codes.astype(np.intp), mask.table)
+            drawn_labels += _draw_outlines(image, resized, dotted=mask is dotted)
         images.append(image)
     return np.hstack(images), drawn_labels
 
