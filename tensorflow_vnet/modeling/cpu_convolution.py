@@ -29,8 +29,9 @@ def convolve(volumes: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """Return `tf.nn.conv3d` with a stride of 1 and "SAME" padding, the same but for rounding."""
     is_on_cpu = not tf.config.get_visible_devices("GPU")
     if is_on_cpu and volumes.dtype == tf.float32 and volumes.shape.is_fully_defined():
-        inputs, outputs = kernel.shape[-2:]
-        if inputs > _NARROWING * outputs:
+        *taps, inputs, outputs = kernel.shape
+        has_centre = all(count % 2 == 1 for count in taps)
+        if has_centre and inputs > _NARROWING * outputs:
             return convolve_as_transposed(volumes, kernel)
         if _is_winograd_quicker(volumes.shape, kernel.shape):
             return convolve_by_winograd(volumes, kernel)
@@ -41,7 +42,8 @@ def convolve_as_transposed(volumes: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """Convolve as a transposed convolution with the mirrored kernel.
 
     oneDNN fills its vectors with output channels, so a layer with few of them wastes most of its
-    arithmetic. This form exchanges the roles of the inputs and the outputs.
+    arithmetic. This form exchanges the roles of the inputs and the outputs. The kernel's sides must
+    be odd: an even one is padded more at one end, and mirroring it would shift the result.
     """
     mirrored = tf.transpose(tf.reverse(kernel, _AXES), [*_AXES, 4, 3])
     shape = [*volumes.shape[:-1], kernel.shape[-1]]

@@ -19,7 +19,9 @@ PLAN["spacing"] = (1, 1, 1)
 @pytest.mark.release
 @pytest.mark.parametrize("amp", [False, True])
 @pytest.mark.parametrize("recipe", ["published", "fast", "auto"])
-def test_the_step_of_one_of_two_ranks(recipe, amp):
+def test_the_step_of_one_of_two_ranks(recipe, amp, monkeypatch):
+    # Without a GPU in sight, the step would have the CPU's convolutions.
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _kind: ["a GPU"])
     config = arguments.read(["train", "--recipe", recipe, "--data", "scans"])[1]
     config = replace(config, use_amp=amp, **(PLAN if recipe == "auto" else {}))
     step = TrainStep(config, ProcessGroup(size=2), build_network(config, 1, labels_of("a", "b")))

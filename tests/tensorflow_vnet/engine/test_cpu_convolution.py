@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.modeling import cpu_convolution
-from tensorflow_vnet.modeling.vnet import VNet
+from tensorflow_vnet.modeling.vnet import Convolution, VNet
 
 
 def convolve_plainly(volumes, kernel):
@@ -40,6 +40,14 @@ def test_values_and_gradients_are_those_of_conv3d(convolve, kernel_size, sizes):
         assert np.linalg.norm(ours - theirs) < 5e-5 * np.linalg.norm(theirs)
 
 
+@pytest.mark.parametrize("kernel_size", [1, 2, 3, 4])
+def test_a_narrow_layer_trains_as_it_predicts_with_any_kernel(kernel_size):
+    random = np.random.default_rng(0)
+    layer = Convolution(random, 16, 3, kernel_size)
+    volumes = tf.constant(random.normal(size=(1, 4, 5, 6, 16)), tf.float32)
+    np.testing.assert_allclose(layer(volumes, training=True), layer(volumes), atol=1e-2)
+
+
 def count_plain_convolutions(*, training, dtype=tf.float32):
     network = VNet(Config(), channels=1, labels=3)
     traced = tf.function(lambda volumes: network(volumes, training=training), autograph=False)
@@ -47,9 +55,12 @@ def count_plain_convolutions(*, training, dtype=tf.float32):
     return [operation.type for operation in graph.get_operations()].count("Conv3D")
 
 
-def test_only_training_in_float32_replaces_convolutions():
+def test_only_training_in_float32_on_a_cpu_replaces_convolutions(monkeypatch):
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _kind: [])
     all_convolutions = 20
     assert count_plain_convolutions(training=False) == all_convolutions
     assert count_plain_convolutions(training=True, dtype=tf.float16) == all_convolutions
     # The first layer, the three that halve, and the three on 4 x 4 x 4 voxels would not gain.
     assert count_plain_convolutions(training=True) == 7
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda _kind: ["a GPU"])
+    assert count_plain_convolutions(training=True) == all_convolutions
