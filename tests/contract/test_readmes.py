@@ -13,8 +13,8 @@ import pytest
 from common.images.generated import write_sample
 from tests.contract.driver import ROOT, Command
 
-# For Horovod, or with a word such as DIR in the place of a path.
-ELSEWHERE = re.compile(r"horovod| [A-Z_]{3,}( |$)")
+# For Horovod, in Paddle's AMP, which needs a GPU, or with a word such as DIR for a path.
+ELSEWHERE = re.compile(r"horovod|--recipe imagenet-amp| [A-Z_]{3,}( |$)")
 SHORTER = {
     "paddle_resnet": "--budget 0.1 --model-arch-name ResNet18 --crop-size 64",
     "pytorch_fixres_npu": "--budget 0.1 --architecture ResNet18 --input-size 64",
