@@ -36,6 +36,7 @@ from paddle_resnet.config import NETWORK, PREPROCESSING, Config, ConfigT
 from paddle_resnet.dataloading.loader import Loader
 from paddle_resnet.deploy import weight_loader
 from paddle_resnet.deploy.weight_loader import WeightSource
+from paddle_resnet.distributed import devices
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import backends, precision, probe
 from paddle_resnet.modeling import resnet
@@ -75,6 +76,7 @@ def resolve_training(config: Config, group: ProcessGroup) -> Training:
     parent = source.manifest if source else None
     if saved:
         config = _drop_unusable_residual_units(config, group)
+        config = _resume_amp_on_old_gpus(config, group)
     backends.require(config, group)
 
     config = sources.resolve_data_folder(config)
@@ -100,6 +102,15 @@ def _drop_unusable_residual_units(config: Config, group: ProcessGroup) -> Config
         return config
     group.info(f"Unused: --fuse-resunit, which {obstacle}. The run resumes without it.")
     return settings.overrule(config, fallback={"fuse_resunit": False})
+
+
+def _resume_amp_on_old_gpus(config: Config, group: ProcessGroup) -> Config:
+    """Let a run with --amp resume on GPUs before Volta, without the operators that need float16."""
+    obstacle = config.amp and devices.explain_no_float16(config.nproc)
+    if not obstacle:
+        return config
+    group.info(f"{obstacle}. The run resumes in float32.")
+    return settings.resolve(config, fallback={"backend": "static"})
 
 
 def _plan_fine_tuning(

@@ -13,8 +13,9 @@ from common.distributed import accelerators
 from common.errors import UsageError
 from common.images.tuning.augmentation import Augmentation
 from common.logging import silence_output
+from common.run import resuming
 from common.signals import stop_on_signals
-from paddle_resnet import FOLDER
+from paddle_resnet import APP, FOLDER
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import extras
 
@@ -101,17 +102,31 @@ def count_gpus_for(config: Config) -> int:
     return count_gpus() if device == "cuda" else 0
 
 
-def _require_float16(gpu_count: int) -> None:
-    """Refuse --amp if one of the first `gpu_count` GPUs is too old. Paddle would only warn."""
+def explain_no_float16(gpu_count: int) -> str:
+    """Return why --amp has no effect on one of the first `gpu_count` GPUs, or "" if it has."""
     import paddle
 
     for gpu in range(gpu_count):
         major, minor = paddle.device.cuda.get_device_capability(gpu)
         if (major, minor) < _VOLTA:
-            raise UsageError(
+            return (
                 f"--amp needs Volta or later: on GPU {gpu}, whose compute capability is "
-                f"{major}.{minor}, Paddle would stay in float32. Leave it out."
+                f"{major}.{minor}, Paddle stays in float32"
             )
+    return ""
+
+
+def _require_float16(config: Config) -> None:
+    """Refuse --amp on GPUs that are too old for it, of which Paddle would only warn.
+
+    A run that began with --amp is let through, since it cannot resume without that flag.
+    """
+    obstacle = explain_no_float16(config.nproc)
+    if not obstacle:
+        return
+    saved = resuming.read_saved_settings(config, APP) if config.out else {}
+    if not saved.get("amp"):
+        raise UsageError(f"{obstacle}. Leave it out.")
 
 
 def are_all_gpus_too_old_for_amp() -> bool:
@@ -128,7 +143,7 @@ def choose_device(config: Config) -> str:
         if config.nproc > gpus:
             raise UsageError(f"--nproc {config.nproc} needs as many GPUs, and {gpus} are visible.")
         if config.amp:
-            _require_float16(config.nproc)
+            _require_float16(config)
         return "cuda"
     if config.device == "cuda":
         raise UsageError(f"--device cuda: {accelerators.explain_missing_gpu(describe_build())}")

@@ -5,12 +5,17 @@ import os
 import paddle
 import pytest
 
+from common import settings
 from common.distributed import supervisor
 from common.distributed.cluster import Cluster
 from common.errors import UsageError
+from common.run import resuming
+from paddle_resnet import arguments, resolve
 from paddle_resnet.commands import self_test
 from paddle_resnet.config import Config
 from paddle_resnet.distributed import devices, launch
+from paddle_resnet.distributed.process_group import ProcessGroup
+from paddle_resnet.engine import backends
 from tests.devices import nvidia_smi
 
 
@@ -45,6 +50,21 @@ def test_amp_is_refused_just_where_paddle_would_stay_in_float32(monkeypatch, cap
     else:
         with pytest.raises(UsageError, match="--amp needs Volta"):
             devices.choose_device(Config(amp=True))
+
+
+def test_a_run_that_began_with_amp_resumes_unfused_before_volta(tiny, tmp_path, monkeypatch):
+    train = f"train {tiny} --data-layout NHWC --out {tmp_path}".split()
+    config = arguments.read([*train, "--amp", "--device", "cuda"]).config
+    pretend_gpus(monkeypatch, "12.6", (6, 1))
+    with pytest.raises(UsageError, match="--amp needs Volta"):
+        devices.choose_device(config)
+
+    saved = settings.to_dict(config)
+    monkeypatch.setattr(resuming, "read_saved_settings", lambda *_: saved)
+    assert devices.choose_device(config) == "cuda"
+    resumed = resolve.resolve_training(config, ProcessGroup(gpu=0)).config
+    assert resumed.amp
+    assert backends.choose(resumed) == "static"
 
 
 def test_amp_is_checked_on_each_gpu_in_use(monkeypatch):
