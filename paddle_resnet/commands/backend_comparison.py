@@ -30,6 +30,7 @@ def compare(
         if obstacle := backends.find_obstacle(backend, config, group):
             problems[backend] = f"{obstacle}."
             continue
+        log.info(f"Starting {backends.FLAGS[backend]}")  # a compiler can take minutes
         started = time.perf_counter()
         trainer = _build_trainer(config, group, classes, backend)
         if step_check.is_needed(trainer) and (problem := step_check.find_problem(trainer, batch)):

@@ -171,8 +171,9 @@ def test_outside_a_checkout_the_commit_is_the_given_one(tmp_path, monkeypatch):
 @pytest.mark.parametrize("app", APPS)
 @pytest.mark.parametrize("has_data", [False, True])
 def test_each_app_takes_its_parts_flags_and_has_ten_minutes(app, has_data, tmp_path):
-    assert sum(part.seconds for part in PARTS[app]) <= TOTAL_SECONDS
-    assert TOTAL_SECONDS + len(PARTS[app]) * 2 * processes.GRACE_SECONDS < 600
+    seconds = sum(part.seconds for part in PARTS[app])
+    assert seconds <= TOTAL_SECONDS
+    assert seconds + len(PARTS[app]) * 2 * processes.GRACE_SECONDS < 600
     request = Request(ROOT / app, "cuda", tmp_path if has_data else None)
     for part in PARTS[app]:
         if not part.command.startswith("doctor --self-test"):

@@ -17,6 +17,8 @@ _TIMED_DEVICE = re.compile(r"^Timing .*? on \d+ x ([^,(\n]*[^,(\s.])", re.MULTIL
 # The heading of the benchmark's table, and then rows of a title and four numbers.
 _SPEED_TABLE = re.compile(r"^ +samples/s +p50 ms.*\n((?:\S.*?(?: +[\d.]+){4}\n)+)", re.MULTILINE)
 _NUMBERS_IN_A_ROW = 4
+# A row of Paddle's benchmark --compare: a back end's flags, its speed and two more numbers.
+_BACKEND_ROW = re.compile(r"^(--[a-z -]*[a-z]) +([\d.]+) +[\d.]+ +[\d.]+$", re.MULTILINE)
 
 
 class Measured(NamedTuple):
@@ -48,12 +50,14 @@ def _read_self_test(folder: Path, _output: str) -> Measured:
 
 
 def _read_benchmark(_folder: Path, output: str) -> Measured:
-    """Read the device and each row's speed from the output, which all apps print alike."""
+    """Read the device and each row's speed from the output."""
     speeds = {}
     for table in _SPEED_TABLE.findall(output):
         for row in table.splitlines():
             title, speed, *_ = row.rsplit(maxsplit=_NUMBERS_IN_A_ROW)
             speeds[title] = float(speed)
+    for flags, speed in _BACKEND_ROW.findall(output):
+        speeds[flags] = float(speed)
     device = _TIMED_DEVICE.search(output)
     return Measured(device[1] if device else None, {"samples_per_second": speeds} if speeds else {})
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 # Of the report's ten minutes, the rest is for describing the machine and ending late parts.
 TOTAL_SECONDS = 560
+_PADDLE_BENCHMARK = "benchmark --recipe imagenet-amp --benchmark-warmup-steps 10"
 
 
 class Part(NamedTuple):
@@ -19,10 +20,12 @@ PARTS = {
         Part("benchmark", 150, "benchmark --model resnet50 --batch-size 256 --benchmark-steps 180"),
         Part("training", 60, "train --recipe fast"),
     ),
+    # The self-test is last: it can use all the time left, and keeps its rows if that runs out.
     "paddle_resnet": (
-        Part("self-test", 300, "doctor --self-test"),
-        Part("benchmark", 170, "benchmark --recipe imagenet-amp"),
-        Part("training", 90, "train --recipe imagenette --epochs 5"),
+        Part("benchmark", 90, f"{_PADDLE_BENCHMARK} --benchmark-steps 48"),
+        Part("training", 70, "train --recipe imagenette --epochs 5"),
+        Part("back ends", 160, f"{_PADDLE_BENCHMARK} --benchmark-steps 24 --compare"),
+        Part("self-test", 235, "doctor --self-test"),
     ),
     "tensorflow_vnet": (
         Part("self-test", 320, "doctor --self-test"),

@@ -11,6 +11,7 @@ from common.errors import UsageError
 from paddle_resnet import arguments
 from paddle_resnet.distributed.process_group import ProcessGroup
 from paddle_resnet.engine import backends
+from tools.device_report import figures
 
 PUBLISHED = "--recipe imagenet-amp"
 GPU = ProcessGroup(gpu=0)
@@ -98,3 +99,8 @@ def test_the_comparison_has_a_speed_or_a_reason_for_each_back_end(run):
     for backend in ("fused", "resunit", "cinn"):
         assert "needs a GPU" in record[f"{backend}.problem"]
     assert "a training takes --backend static" in printed
+
+    reported = figures.COMMANDS["benchmark"].read(Path(), printed)
+    speeds = {"--backend eager": record["eager.ips"], "--backend static": record["static.ips"]}
+    assert reported.device == "cpu"
+    assert reported.figures["samples_per_second"] == pytest.approx(speeds, abs=0.1)
