@@ -22,13 +22,14 @@ _PRODUCTS_FIRST = (1, 3, 5, 0, 2, 4, 6)
 # The transforms wait for memory. These are their costs, in multiplications of a convolution.
 _COST_OF_VOLUME_MULTIPLICATION = 2
 _COST_OF_KERNEL_VALUE = 50
+_FEWEST_MULTIPLICATIONS = 5e7  # a millisecond of work; a smaller layer has little to gain
 _NARROWING = 4  # a layer is narrow if it has more than this many inputs for each output
 
 
 def convolve(volumes: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
     """Return `tf.nn.conv3d` with a stride of 1 and "SAME" padding, the same but for rounding."""
     is_on_cpu = not tf.config.get_visible_devices("GPU")
-    if is_on_cpu and volumes.dtype == tf.float32 and volumes.shape.is_fully_defined():
+    if is_on_cpu and volumes.dtype == tf.float32 and _is_large(volumes.shape, kernel.shape):
         *taps, inputs, outputs = kernel.shape
         has_centre = all(count % 2 == 1 for count in taps)
         if has_centre and inputs > _NARROWING * outputs:
@@ -36,6 +37,17 @@ def convolve(volumes: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
         if _is_winograd_quicker(volumes.shape, kernel.shape):
             return convolve_by_winograd(volumes, kernel)
     return tf.nn.conv3d(volumes, kernel, [1] * 5, "SAME")
+
+
+def _count_multiplications(volume_shape: tf.TensorShape, kernel_shape: tf.TensorShape) -> int:
+    """Return the number of multiplications in a plain convolution."""
+    return int(math.prod(volume_shape[:-1]) * math.prod(kernel_shape))
+
+
+def _is_large(volume_shape: tf.TensorShape, kernel_shape: tf.TensorShape) -> bool:
+    if not volume_shape.is_fully_defined():
+        return False
+    return _count_multiplications(volume_shape, kernel_shape) >= _FEWEST_MULTIPLICATIONS
 
 
 def convolve_as_transposed(volumes: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
@@ -56,7 +68,7 @@ def _is_winograd_quicker(volume_shape: tf.TensorShape, kernel_shape: tf.TensorSh
     if tuple(taps) != _KERNEL_SHAPE:
         return False
     batch, *sizes, _ = volume_shape
-    direct = batch * math.prod(sizes) * math.prod(taps) * inputs * outputs
+    direct = _count_multiplications(volume_shape, kernel_shape)
     rows = batch * math.prod(map(winograd.count_tiles, sizes)) * _PRODUCTS_PER_TILE
     products = rows * inputs * outputs
     # A pass of a transform multiplies each value by a whole axis, and on average the passes see
