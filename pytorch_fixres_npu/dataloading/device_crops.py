@@ -1,7 +1,7 @@
 """Cutting and resizing a batch's crops on the GPU, with a few operations for the whole batch.
 
 Resizing is linear along each axis. So each crop is copied into a frame of a common size, and then
-multiplied by a matrix for its columns and by one for its rows. The filters are Pillow's.
+multiplied by a matrix for its columns and by one for its rows. The filters are the host's.
 """
 
 import math
@@ -110,7 +110,7 @@ def _crop_group(
     for_rows = _build_resizing(heights, frame_height, height, interpolation)
     for_columns = _build_resizing(widths, frame_width, width, interpolation)
     narrowed = frames.flatten(1, 2).to(for_columns.dtype) @ for_columns.mT
-    # Pillow also keeps a cubic's overshoot within the range between its two passes.
+    # The host also keeps a cubic's overshoot within the range between its two passes.
     narrowed = narrowed.clamp_(0, 255).view(count, _CHANNELS, frame_height, width)
     resized = for_rows[:, None] @ narrowed
     return resized.round_().clamp_(0, 255).permute(0, 2, 3, 1).to(torch.uint8)

@@ -12,7 +12,14 @@ from PIL import Image
 
 from common.errors import UsageError
 from pytorch_fixres_npu.config import Config
-from pytorch_fixres_npu.dataloading import cache, device_crops, sampler, training_input, workers
+from pytorch_fixres_npu.dataloading import (
+    cache,
+    device_crops,
+    sampler,
+    training_input,
+    transforms,
+    workers,
+)
 from pytorch_fixres_npu.dataloading.loader import Loader
 from pytorch_fixres_npu.distributed import device
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
@@ -30,7 +37,7 @@ def group():
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 @pytest.mark.parametrize("shape", [(24, 24), (32, 96)])
-def test_crops_of_any_size_match_pillow(group, interpolation, shape, monkeypatch):
+def test_crops_of_any_size_match_the_hosts(group, interpolation, shape, monkeypatch):
     monkeypatch.setattr(device_crops, "_MOST_FRAME_VALUES", 10**6)  # so that groups are divided
     random = np.random.default_rng(0)
     sizes = [(1, 1), (9, 700), (1100, 13), (600, 520), (530, 640), (375, 500), (40, 41), (17, 15)]
@@ -44,9 +51,9 @@ def test_crops_of_any_size_match_pillow(group, interpolation, shape, monkeypatch
 
     crops = device_crops.crop(images.take(items), boxes, shape, interpolation).cpu().numpy()
 
-    resampling = Image.Resampling[interpolation.upper()]
     for item, box, crop in zip(items, boxes.tolist(), crops, strict=True):
-        expected = Image.fromarray(pictures[item]).crop(box).resize(shape[::-1], resampling)
+        left, top, right, bottom = box
+        expected = transforms.resize(pictures[item][top:bottom, left:right], *shape, interpolation)
         assert np.abs(crop.astype(int) - expected).max() <= 2, (sizes[item], box)
 
 
