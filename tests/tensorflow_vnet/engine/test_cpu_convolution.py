@@ -41,7 +41,8 @@ def test_values_and_gradients_are_those_of_conv3d(convolve, kernel_size, sizes):
 
 
 @pytest.mark.parametrize("kernel_size", [1, 2, 3, 4])
-def test_a_narrow_layer_trains_as_it_predicts_with_any_kernel(kernel_size):
+def test_a_narrow_layer_trains_as_it_predicts_with_any_kernel(kernel_size, monkeypatch):
+    monkeypatch.setattr(cpu_convolution, "_FEWEST_MULTIPLICATIONS", 0)
     random = np.random.default_rng(0)
     layer = Convolution(random, 16, 3, kernel_size)
     volumes = tf.constant(random.normal(size=(1, 4, 5, 6, 16)), tf.float32)
