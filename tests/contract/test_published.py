@@ -1,4 +1,4 @@
-"""The published recipes that need ImageNet or a card: their settings, and their first steps."""
+"""The published recipes that take long: their settings, and the classifiers' first steps."""
 
 import importlib
 import math
@@ -50,8 +50,14 @@ RESNEXT = FINETUNE | {
 }
 PNASNET = FINETUNE | {"model": "pnasnet5large", "image_size": 480, "epochs": 1, "lr": 1e-4}
 PNASNET |= {"interpolation": "bilinear", "crop_fraction": 0.875}
+VNET = {"train_split": 0.9, "shuffle_split": False, "batch_size": 2, "base_lr": 1e-4}
+VNET |= {"augment": True, "gradient_clipping": None}
 
 STATED = {
+    "tensorflow_vnet": {
+        "published": (0.8537, VNET | {"epochs": 80}),
+        "published-horovod": (0.8409, VNET | {"epochs": 320, "replicas": 8, "engine": "horovod"}),
+    },
     "paddle_resnet": {
         "imagenet-tf32": (0.7691, NVIDIA | {"amp": False}),
         "imagenet-amp": (0.7693, AMP),
@@ -83,6 +89,7 @@ STATED = {
 }
 WITHOUT_AMP = ["--amp=false", "--scale-loss=1", "--use-dynamic-loss-scaling=false"]  # on a CPU
 NOT_STEPPED = ("-bn", "-pnasnet", "-resnext-v1", "-resnext-v2")  # alike, or with large weights
+NOT_STEPPED += ("published", "published-horovod")  # V-Net's, which need no pretrained weights
 CASES = [(app.name, recipe) for app in UNDER_TEST for recipe in STATED.get(app.name, ())]
 
 
@@ -98,9 +105,10 @@ def test_every_recipe_that_has_not_been_run_is_listed():
 
 @pytest.mark.parametrize(("app", "recipe"), CASES)
 def test_the_settings_are_the_vendors(app, recipe):
-    config, (top1, stated) = read(app, recipe), STATED[app][recipe]
+    config, (score, stated) = read(app, recipe), STATED[app][recipe]
     assert {name: getattr(config, name) for name in stated} == stated
-    assert (config.expected.metrics["top1"] if config.expected else None) == top1
+    expected_scores = list(config.expected.metrics.values()) if config.expected else [None]
+    assert expected_scores == [score]
 
 
 @pytest.mark.release
