@@ -177,7 +177,7 @@ class Config:
         "it)", "speed")
     loader: str = setting(
         "auto", "where training images are decoded and cropped: on the cpu, on the GPU with "
-        "nvjpeg, or resident in the GPU's memory; auto takes the quickest", "speed",
+        "nvjpeg, or resident in the GPU's memory; auto is resident for a small set", "speed",
         choices=("auto", "cpu", "nvjpeg", "resident"))
     cache: bool = setting(
         False, "decode the training images once, into a memory-mapped file", "speed")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from common.data.order import Sample
@@ -59,6 +60,17 @@ def _upload(pixels: Pixels, place: torch.device) -> Tensor:
     """Return an image on the device, as 3 x height x width."""
     in_order = np.ascontiguousarray(pixels)  # torch refuses a view that is turned over
     return torch.tensor(in_order, device=place).permute(2, 0, 1).contiguous()
+
+
+def suits_nvjpeg(header: Image.Image) -> bool:
+    """Whether a JPEG file is of the usual kind: baseline, with its colours stored as YCbCr."""
+    # The hardware decoder takes no progressive file, and nvJPEG's software is slower than ours.
+    if "progressive" in header.info:
+        return False
+    # Without one of these two markers, a decoder has to guess what the three channels hold.
+    is_ycbcr = "jfif" in header.info or "exif" in header.info
+    is_marked_as_rgb = header.info.get("adobe_transform") == 0
+    return header.mode == "RGB" and is_ycbcr and not is_marked_as_rgb
 
 
 class ResidentBatches(Batches):
@@ -116,8 +128,7 @@ class JpegBatches(Batches):
     def _read(self, sample: Sample) -> tuple[bytes | Pixels, RandomCrop, np.ndarray]:
         """Return a file's bytes or else its finished crop, the box to cut from that, and a draw."""
         jpeg = transforms.read_plain_jpeg(self.split.file(sample.item))
-        # The hardware decoder takes no progressive file, and nvJPEG's software is slower than ours.
-        if jpeg is None or "progressive" in jpeg[0].info:
+        if jpeg is None or not suits_nvjpeg(jpeg[0]):
             crop, draw = self.crop(sample)
             height, width = crop.shape[:2]
             return crop, RandomCrop((0, 0, width, height), is_upside_down=False), draw

@@ -1,9 +1,6 @@
 """--loader: where the training images are decoded and cropped."""
 
-import ctypes.util
-
 import numpy as np
-import torch
 
 from common.errors import UsageError
 from common.images.splits import Split
@@ -22,9 +19,6 @@ DESCRIPTIONS = {
 }
 _RESIDENT_SHARE = 0.1  # of the GPU's memory, up to which a set stays there by default
 _LARGEST_RESIDENT_SHARE = 0.45  # joining the images takes twice their size for a moment
-_WITH_JPEG_HARDWARE = ((8, 0), (9, 0))  # the compute capabilities of the A100 and the H100
-_LEAST_JPEG_SHARE = 0.8  # of the files
-_CORES_AS_QUICK_AS_NVJPEG = 10  # beside a busy H100, which delays the decoder's kernels
 
 
 def _count_decoded_bytes(config: Config, split: Split) -> float:
@@ -36,25 +30,6 @@ def _count_decoded_bytes(config: Config, split: Split) -> float:
         shorter_sides = np.minimum(widths, heights).clip(min=config.cache_size)
         areas *= (config.cache_size / shorter_sides) ** 2
     return float(3 * areas.sum())
-
-
-def _has_jpeg_hardware() -> bool:
-    """Whether the GPU has JPEG decoders, and the driver the library through which they are used."""
-    has_decoders = torch.cuda.get_device_capability() in _WITH_JPEG_HARDWARE
-    return has_decoders and ctypes.util.find_library("nvcuvid") is not None
-
-
-def _suits_nvjpeg(config: Config, group: ProcessGroup, split: Split) -> bool:
-    """Whether the files are mostly JPEG, and small enough to travel and be decoded by the batch."""
-    facts = split.file_facts
-    # Files pass through the shared memory that has been checked for crops.
-    crop_bytes = 3 * config.image_size**2
-    decoded_batch_bytes = config.batch_size * _count_decoded_bytes(config, split) / len(split)
-    return bool(
-        facts["is_whole_jpeg"].mean() >= _LEAST_JPEG_SHARE
-        and facts["size"].mean() <= crop_bytes
-        and 2 * decoded_batch_bytes <= _RESIDENT_SHARE * group.device.total_bytes()
-    )
 
 
 def _find_obstacle(config: Config, group: ProcessGroup) -> str | None:
@@ -73,8 +48,9 @@ def _find_obstacle(config: Config, group: ProcessGroup) -> str | None:
 def choose(
     config: Config, group: ProcessGroup, split: Split, *, may_be_resident: bool = True
 ) -> str:
-    """Return --loader or, for auto, the quickest that suits the training. Refuse an unfit one.
+    """Return --loader or, for auto, resident if the split is small. Refuse an unfit one.
 
+    auto never takes nvjpeg, since its pixels have not been confirmed for every kind of JPEG file.
     Without `may_be_resident`, auto treats the split as too large to stay on the GPU.
     """
     if config.loader == "cpu":
@@ -94,9 +70,6 @@ def choose(
         return config.loader
     if may_be_resident and share <= _RESIDENT_SHARE:
         return "resident"
-    lacks_cores = group.cores < _CORES_AS_QUICK_AS_NVJPEG and not config.cache
-    if lacks_cores and _suits_nvjpeg(config, group, split) and _has_jpeg_hardware():
-        return "nvjpeg"
     return "cpu"
 
 

@@ -15,6 +15,7 @@ from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.dataloading import (
     cache,
     device_crops,
+    gpu_batches,
     sampler,
     training_input,
     transforms,
@@ -84,6 +85,15 @@ def mixed_files(tmp_path):
     return list_images(tmp_path).train
 
 
+def test_the_gpu_decodes_only_baseline_ycbcr_files(mixed_files):
+    decoded_there = set()
+    for item in range(len(mixed_files)):
+        jpeg = transforms.read_plain_jpeg(mixed_files.file(item))
+        if jpeg and gpu_batches.suits_nvjpeg(jpeg[0]):
+            decoded_there.add(os.path.basename(mixed_files.path(item)))
+    assert decoded_there == {"plain.jpg", "full-colour.jpg", "half-colour.jpg", "restarts.jpg"}
+
+
 def load_epoch(config, group, split, kind, first_step=0):
     samples = sampler.order_batches(config, len(split), 0, 0, 1, first_step=first_step)
     batches = list(training_input.open_loader(config, group, split, kind).batches(samples))
@@ -132,10 +142,8 @@ def test_a_damaged_file_is_named(group, sample, tmp_path, kind):
         load_epoch(CONFIG, group, split, kind)
 
 
-def describe_machine(*, memory, cores=16, kind="cuda"):
-    return SimpleNamespace(
-        device=SimpleNamespace(kind=kind, total_bytes=lambda: memory), cores=cores
-    )
+def describe_machine(*, memory, kind="cuda"):
+    return SimpleNamespace(device=SimpleNamespace(kind=kind, total_bytes=lambda: memory))
 
 
 @pytest.mark.parametrize(
@@ -143,10 +151,7 @@ def describe_machine(*, memory, cores=16, kind="cuda"):
     [
         ({}, {"memory": 2**30}, "resident"),
         ({}, {"memory": 2**22}, "cpu"),
-        ({}, {"memory": 2**22, "cores": 4}, "nvjpeg"),
-        ({"cache": True}, {"memory": 2**22, "cores": 4}, "cpu"),
-        ({"image_size": 24}, {"memory": 2**22, "cores": 4}, "cpu"),  # the files outweigh the crops
-        ({"batch_size": 8}, {"memory": 2**22, "cores": 4}, "cpu"),  # too much memory to decode
+        ({"loader": "nvjpeg"}, {"memory": 2**22}, "nvjpeg"),
         ({"mixup": 0.2}, {"memory": 2**30}, "cpu"),
         ({"stage": "finetune"}, {"memory": 2**30}, "cpu"),
         ({"epochs": 1, "fit_classifier": True}, {"memory": 2**30}, "cpu"),
@@ -154,8 +159,7 @@ def describe_machine(*, memory, cores=16, kind="cuda"):
         ({}, {"memory": 2**30, "kind": "npu"}, "cpu"),
     ],
 )
-def test_the_default_loader(mixed_files, monkeypatch, changes, machine, expected):
-    monkeypatch.setattr(training_input, "_has_jpeg_hardware", lambda: True)
+def test_the_default_loader(mixed_files, changes, machine, expected):
     config = replace(Config(batch_size=2), **changes)
     assert training_input.choose(config, describe_machine(**machine), mixed_files) == expected
 
