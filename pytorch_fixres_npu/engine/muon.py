@@ -17,15 +17,20 @@ _ADAMW_LR_SCALE = 0.2  # AdamW's learning rate over Muon's
 def orthogonalise(matrices: torch.Tensor) -> None:
     """Bring the singular values of a stack of wide matrices near 1, in place.
 
-    With G = X @ X.T, each Newton-Schulz iteration computes X = a X + (b G + c G @ G) @ X.
+    With G = X @ X.T and P = b G + c G @ G, a Newton-Schulz iteration multiplies X by a + P. G is
+    far smaller than X, so the iterations update only G, and X is multiplied once by their product.
     """
     a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
     x = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-7)
+    gram = torch.bmm(x, x.mT)
+    product = torch.eye(x.shape[1], dtype=x.dtype, device=x.device).expand_as(gram)
     for iteration in range(1, _NEWTON_SCHULZ_ITERATIONS + 1):
-        gram = torch.bmm(x, x.mT)
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        target = matrices if iteration == _NEWTON_SCHULZ_ITERATIONS else None
-        x = torch.baddbmm(x, polynomial, x, beta=a, out=target)
+        product = torch.baddbmm(product, polynomial, product, beta=a)
+        if iteration < _NEWTON_SCHULZ_ITERATIONS:  # the next G is (a + P) @ G @ (a + P)
+            gram = torch.baddbmm(gram, polynomial, gram, beta=a)
+            gram = torch.baddbmm(gram, gram, polynomial, beta=a)
+    torch.bmm(product, x, out=matrices)
 
 
 class _Stacks:

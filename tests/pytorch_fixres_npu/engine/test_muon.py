@@ -89,7 +89,7 @@ def test_kernels_of_one_shape_share_their_operators():
     optimizer.step()
     with OperatorCounter() as counter:
         optimizer.step()
-    assert counter.count < 7 * len(kernels)
+    assert counter.count < 8 * len(kernels)
 
 
 def test_stacked_kernels_get_the_updates_that_each_would_get_alone():
