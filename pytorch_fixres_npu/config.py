@@ -235,6 +235,9 @@ class Config:
     calibrate: bool = setting(
         False, "cross-validate the classifier, to list suspect labels, calibrate its probabilities "
         "and tell unknown images (default: with --budget)", "transfer", trains=True)
+    fit_temperature: bool = setting(
+        False, "hold out a twentieth of the training images, and calibrate the probabilities on "
+        "them after the last step", "training", trains=True)
     target_recall: str | None = setting(
         None, "flag the images of a class from a threshold that catches this share of them, as in "
         "defect=0.95; with commas between several classes", "transfer", metavar="CLASS=RECALL",
@@ -331,6 +334,11 @@ class Config:
         start = 1 if self.fit_classifier else 0
         stop = self.epochs - 1 if self.adapt else self.epochs
         return range(start, max(start, stop))
+
+    @property
+    def ends_with_temperature(self) -> bool:
+        """Whether --fit-temperature applies. A last fit of the classifier has its own scaling."""
+        return self.fit_temperature and self.epochs - 1 in self.gradient_epochs
 
     def crop_side(self, epoch: int) -> int:
         """Return the side of that epoch's training crops.

@@ -51,6 +51,8 @@ _FROM_STARTING_WEIGHTS = ("model", "pretrained", "fit_classifier", *PREPROCESSIN
 # The largest image sizes that a planned training takes from weights of one size, in pixels.
 _LARGEST_ON_A_CPU = 224
 _LARGEST_ON_AN_ACCELERATOR = 384
+_SHARE_FOR_TEMPERATURE = 0.05  # of the training images; one number needs few
+_FEWEST_FOR_TEMPERATURE = 200  # a smaller set cannot spare enough images
 _BENCHMARK_ON_A_CPU = {"benchmark_steps": 4, "benchmark_warmup_steps": 1}
 
 
@@ -102,7 +104,9 @@ def resolve_training(config: Config, group: ProcessGroup) -> TrainingInputs:
     data = _choose_calibration_split(config, data, latest_manifest)
     config = sizing.resolve_replicas(config, saved_settings, group.size)
     config = _grow_batch(config, group, data, saved_settings)
-    config = _extend_to_min_steps(config, len(data.finetune_split))
+    # The few images that a temperature takes should not add a whole epoch.
+    counted_split = data.train if config.ends_with_temperature else data.finetune_split
+    config = _extend_to_min_steps(config, len(counted_split))
     return TrainingInputs(config, data, source, plan)
 
 
@@ -160,6 +164,9 @@ def _resolve_classifier(
         names = ["multi_label", "calibrate", "adapt"]
         if config.is_finetune:
             names.append("class_balanced")
+        if config.origins.get("fit_temperature") == "recipe":  # it may have gained that since
+            had_temperature = saved_settings.get("fit_temperature", False)
+            config = settings.overrule(config, checkpoint={"fit_temperature": had_temperature})
         return settings.resolve(config, checkpoint=settings.pick(saved_settings, names))
     if data.source and data.source.description.is_multi_label:
         config = settings.resolve(config, plan={"multi_label": True})
@@ -292,7 +299,8 @@ def _choose_calibration_split(
     Calibration needs images that the backbone has not learnt. So it takes those that the
     backbone's `manifest` lists as kept out, and draws new ones only if the data has none of them.
     """
-    if not config.calibrate:
+    has_temperature = config.ends_with_temperature and len(data.train) >= _FEWEST_FOR_TEMPERATURE
+    if not (config.calibrate or has_temperature):
         return probe_guard.hold_out_if_needed(config, data)
     is_backbone_untrained = not (config.gradient_epochs or config.checkpoint)
     if is_backbone_untrained:  # on these images, so cross-validation can use them all
@@ -303,6 +311,8 @@ def _choose_calibration_split(
     is_listed = np.isin(data.train.file_digests(), backbone.set_aside)
     if is_listed.any() and not is_listed.all():
         return replace(data, is_calibration=is_listed)
+    if has_temperature:
+        return calibration_split.hold_out(config, data, _SHARE_FOR_TEMPERATURE)
     return calibration_split.hold_out(config, data)
 
 

@@ -39,6 +39,7 @@ from pytorch_fixres_npu.engine import (
     size_sweep,
     suspects,
     target_recall,
+    temperature,
 )
 from pytorch_fixres_npu.engine.assessment import Assessment
 from pytorch_fixres_npu.engine.checkpointing import CHECKPOINTS, LATEST, State
@@ -166,6 +167,8 @@ def _run_epochs(run: TrainingRun, state: State, loader_kind: str) -> Meter:
         is_probe_restored = _restore_probe_if_better(run, state, epoch, check_score)
         if epoch + 1 == config.epochs and config.gradient_epochs and not is_probe_restored:
             state.suspects = None  # the probe listed them, and the run ends with another network
+            if config.ends_with_temperature:
+                temperature.fit(trainer, data.calibration_split, log)
         if epoch + 1 == config.epochs:
             _choose_recall_thresholds(state)
         values = {f"train.{name}": value for name, value in train_scores.items()}

@@ -13,6 +13,7 @@ momentum: 0.8
 weight_decay: 0
 schedule: triangle
 label_smoothing: 0.2
+fit_temperature: true
 crop_scale: [0.36, 1]
 check_augmentation: true  # no flips or crops where they would destroy the labels
 crop_fraction: 0.875

@@ -16,14 +16,16 @@ _MAX_SHARE = 0.2
 _MAX_IMAGES = 2000
 
 
-def hold_out(config: ClassifierConfig, data: ImageData) -> ImageData:
+def hold_out(
+    config: ClassifierConfig, data: ImageData, usual_share: float = _USUAL_SHARE
+) -> ImageData:
     """Return the data with a calibration split, of whole groups and with each class's share.
 
     A group, such as one patient's images, is never divided. The result's `is_calibration` marks the
     chosen training images, or is None if none could be spared.
     """
     train = data.train
-    share = min(max(_USUAL_SHARE, MIN_IMAGES / len(train)), _MAX_SHARE, _MAX_IMAGES / len(train))
+    share = min(max(usual_share, MIN_IMAGES / len(train)), _MAX_SHARE, _MAX_IMAGES / len(train))
     groups = train.get_group_ids()
     # A class of very few images needs them all.
     is_rare = np.bincount(train.labels)[train.labels] < 1 / _MAX_SHARE
