@@ -17,7 +17,10 @@ from tools.benchmark.result import Result
 from tools.benchmark.turns import summarise_ratios
 
 REPEATS = 3
-_FIXRES_SCORE = r"^accuracy val epoch \d+ acc= (\S+)"
+# FixRes and timm's script each print their top-1, and in a later line their calibration error.
+_SCORES = (
+    r"^(?:accuracy val epoch \d+ acc=|top1) (?P<top1>\S+)$|\bcalibration_error (?P<error>[\d.]+)"
+)
 TIMM_SCORE = r"^top1 (\S+)"
 NNUNET_RESULT = "^result (.*)"
 
@@ -69,32 +72,41 @@ def build_rows(
     return rows
 
 
-def compare_imagenette_fast(images: Path) -> Result:
-    """Compare three seeds of FixRes's `imagenette-fast` with two slower trainings.
+def _time_and_read_calibration(name: str, command: Command) -> tuple[Run, float]:
+    """Time a command until its top-1, and then let it go on to its calibration error."""
+    with closing(Program(command)) as program:
+        matches = program.read_matches()
+        top1 = float(next(matches)["top1"])
+        run = Run(round(program.seconds, 1), round(top1, 4))
+        error = float(next(matches)["error"])
+    show(f"{name}: {top1:.4f} after {run.seconds:.0f} s, with a calibration error of {error:.4f}")
+    return run, error
 
-    The seeds run before, between and after those, in case the machine's speed changes.
-    """
-    seeds = {
-        f"seed {seed}": build_training(
-            FIXRES, images, f"--recipe imagenette-fast --seed {seed}", _FIXRES_SCORE
-        )
+
+def compare_imagenette_fast(images: Path) -> Result:
+    """Compare three seeds of FixRes's `imagenette-fast` with the same network in timm."""
+    recipe = "imagenette-fast"
+    peer = "timm with Muon"
+    commands = {
+        f"seed {seed}": build_training(FIXRES, images, f"--recipe {recipe} --seed {seed}", _SCORES)
         for seed in range(REPEATS)
     }
-    peers = {
-        "our recipe `imagenette`": build_training(
-            FIXRES, images, "--recipe imagenette --eval-interval 30", _FIXRES_SCORE
-        ),
-        # Its arguments are the optimiser, the learning rate and the epochs.
-        "timm with Muon": build_peer(
-            "timm_scratch", images, "muon", "0.02", "7", line_pattern=TIMM_SCORE
-        ),
-    }
-    runs: dict[str, list[Run]] = {"imagenette-fast": []}
-    for seed, peer in itertools.zip_longest(seeds, peers):  # names; the last `peer` is None
-        runs["imagenette-fast"].append(time_until_score(seed, seeds[seed]))
-        if peer:
-            runs[peer] = [time_until_score(peer, peers[peer])]
-    return Result(build_rows("imagenette-fast", runs), seeds | peers, runs)
+    # Its arguments are the optimiser, the learning rate and the epochs.
+    commands[peer] = build_peer("timm_scratch", images, "muon", "0.02", "7", line_pattern=_SCORES)
+    order = list(commands)
+    order.insert(1, order.pop())  # the peer runs between our seeds, in case the machine slows
+
+    runs: dict[str, list[Run]] = {recipe: [], peer: []}
+    errors: dict[str, list[float]] = {recipe: [], peer: []}
+    for name in order:
+        program = peer if name == peer else recipe
+        run, error = _time_and_read_calibration(name, commands[name])
+        runs[program].append(run)
+        errors[program].append(error)
+    time_row, top1_row = build_rows(recipe, runs)
+    mean_errors = [round(statistics.fmean(errors[program]), 4) for program in (recipe, peer)]
+    error_row = top1_row | {"measure": "calibration error", "scores": mean_errors}
+    return Result([time_row, top1_row, error_row], commands, runs)
 
 
 class _SegmentationRun(NamedTuple):

@@ -20,8 +20,6 @@ _PANEL_TITLES = {
     "imagenette-fast": "Imagenette, top-1",
     "auto": "Hippocampus, Dice",
 }
-# The table of baselines has this recipe's one score and time.
-_OMITTED_PEER = "our recipe `imagenette`"
 # The networks of this comparison have hardly trained, so their scores say nothing of the methods.
 _TIMED_ONLY = "predict"
 _STORED_COMMIT = re.compile(r"our commit `(\w+)`")
@@ -61,8 +59,7 @@ def build_table() -> list[list[str]]:
     for comparison, result in _read_results().items():
         rows_by_pair: dict[tuple[str, str], list[dict[str, Any]]] = {}
         for row in result["rows"]:
-            if row["peer"] != _OMITTED_PEER:
-                rows_by_pair.setdefault((row["work"], row["peer"]), []).append(row)
+            rows_by_pair.setdefault((row["work"], row["peer"]), []).append(row)
         for (work, peer), rows in rows_by_pair.items():
             ratios = [_format_ratio(row) for row in rows if "scores" not in row]
             scores = [_format_scores(row) for row in rows if "scores" in row]
@@ -96,8 +93,6 @@ def plot(file: Path) -> None:
     for number, (name, result) in enumerate(results.items(), start=1):
         axes = figure.add_subplot(rows, columns, number)
         for program, points in _extract_points(name, result["measured"]).items():
-            if program == _OMITTED_PEER:
-                continue
             minutes = [seconds / 60 for seconds, _ in points]
             scores = [score for _, score in points]
             axes.scatter(minutes, scores, label=_name_program(program).replace("`", ""))

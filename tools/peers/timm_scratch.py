@@ -6,17 +6,19 @@ It has the network, the batch and the precision of FixRes's recipe fast, and its
 """
 
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import timm
 import torch
 from timm.data import create_dataset, create_loader
-from timm.optim import create_optimizer_v2
+from timm.optim import create_optimizer_v2, muon
 from timm.scheduler import CosineLRScheduler
 from torch.nn.functional import cross_entropy
 
 from common import machine
+from pytorch_fixres_npu.engine.scores import calibration_error
 
 INPUT_SHAPE = (3, 64, 64)
 BATCH_SIZE = 128
@@ -42,7 +44,11 @@ def _compute_logits(network: Any, images: torch.Tensor) -> Any:
 
 
 def main(data: Path, optimizer_name: str, learning_rate: float, epochs: int) -> None:
-    """Train on train/, and print top-1 on val/."""
+    """Train on train/, and print the top-1 and the calibration error on val/."""
+    if not machine.cpu_has("avx512_bf16"):
+        # timm's Muon always computes in bfloat16, which such a CPU can only emulate.
+        in_float32 = partial(muon.zeropower_via_newtonschulz, dtype=torch.float32)
+        muon.zeropower_via_newtonschulz = in_float32
     torch.manual_seed(0)
     loader = _create_loader(data / "train", is_training=True, scale=CROP_AREAS)
     classes = len(loader.dataset.reader.class_to_idx)
@@ -65,11 +71,16 @@ def main(data: Path, optimizer_name: str, learning_rate: float, epochs: int) -> 
             optimizer.step()
 
     network.eval()
-    is_right = []
+    hits = []
+    confidences = []
     with torch.inference_mode():
         for images, labels in _create_loader(data / "val"):
-            is_right.append(_compute_logits(network, images).argmax(1) == labels)
-    print(f"top1 {torch.cat(is_right).float().mean():.4f}", flush=True)
+            best = _compute_logits(network, images).softmax(1).max(1)
+            hits.append(best.indices == labels)
+            confidences.append(best.values)
+    is_right = torch.cat(hits).numpy()
+    print(f"top1 {is_right.mean():.4f}", flush=True)
+    print(f"calibration_error {calibration_error(torch.cat(confidences).numpy(), is_right):.4f}")
 
 
 if __name__ == "__main__":
