@@ -30,7 +30,8 @@ def orthogonalise(matrices: torch.Tensor) -> None:
         if iteration < _NEWTON_SCHULZ_ITERATIONS:  # the next G is (a + P) @ G @ (a + P)
             gram = torch.baddbmm(gram, polynomial, gram, beta=a)
             gram = torch.baddbmm(gram, gram, polynomial, beta=a)
-    torch.bmm(product, x, out=matrices)
+    # Not bmm's `out`: for a transposed stack in bfloat16, a CPU would take a hundred times as long.
+    matrices.copy_(torch.bmm(product, x))
 
 
 class _Stacks:
