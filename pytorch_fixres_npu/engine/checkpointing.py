@@ -22,7 +22,7 @@ from pytorch_fixres_npu.deploy import weight_loader
 from pytorch_fixres_npu.deploy.stored_parts import BackbonePart, CheckpointPart
 from pytorch_fixres_npu.deploy.weight_loader import Weights
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
-from pytorch_fixres_npu.engine import compiling, optimizers, scores
+from pytorch_fixres_npu.engine import compiling, muon, optimizers, scores
 from pytorch_fixres_npu.engine.head_fitting import Trial
 from pytorch_fixres_npu.engine.out_of_fold import OutOfFold
 from pytorch_fixres_npu.engine.suspects import Suspect
@@ -86,6 +86,8 @@ def start(
     network = networks.create(
         config.model, class_count, config.seed, networks.remove_heads(weights), config.image_size
     )
+    if config.optimizer == "muon" and not source:
+        muon.open_residual_branches(network)
     if config.heads and heads.has_heads(weights):
         network = heads.restore_heads(config.model, network, weights)
     elif config.heads:

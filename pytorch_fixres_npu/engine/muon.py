@@ -34,6 +34,17 @@ def orthogonalise(matrices: torch.Tensor) -> None:
     matrices.copy_(torch.bmm(product, x))
 
 
+def open_residual_branches(network: torch.nn.Module) -> None:
+    """Give a scale of 1 to each batch normalisation of a new network that starts at 0.
+
+    timm starts the last one of each residual branch at 0, which steadies SGD. Muon's steps have a
+    fixed size and need no such help, and a short training would spend its first epochs on it.
+    """
+    for module in network.modules():
+        if isinstance(module, torch.nn.BatchNorm2d) and module.affine and not module.weight.any():
+            torch.nn.init.ones_(module.weight)
+
+
 class _Stacks:
     """Room for the kernels' updates, with those of one shape stacked, to be computed together."""
 

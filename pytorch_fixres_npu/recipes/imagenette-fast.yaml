@@ -4,9 +4,9 @@ replicas: 1
 model: resnet10t
 start_size: 40
 image_size: 72
-epochs: 6
-min_steps: 240
-eval_interval: 6
+epochs: 5
+min_steps: 200
+eval_interval: 5
 batch_size: 128
 optimizer: muon
 lr: 0.1

@@ -10,7 +10,7 @@ from pytorch_fixres_npu import arguments, resolve
 from pytorch_fixres_npu.distributed.device import Device
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
-from pytorch_fixres_npu.engine.muon import Muon
+from pytorch_fixres_npu.engine.muon import Muon, open_residual_branches
 
 
 @pytest.mark.parametrize("shape", [(8, 4, 3, 3), (16, 4, 1, 1)], ids=["wide", "tall"])
@@ -37,6 +37,15 @@ def test_two_steps_follow_the_formula(shape, layout):
         expected -= 0.1 * (left * values @ right).reshape(shape)
     np.testing.assert_allclose(kernel.detach(), expected, atol=1e-4)
     np.testing.assert_allclose(bias.detach(), -0.04, rtol=1e-4)  # AdamW, at a fifth of the rate
+
+
+def test_only_the_scales_that_start_at_zero_are_opened():
+    network = timm.create_model("resnet10t")
+    torch.nn.init.constant_(network.bn1.weight, 0.5)
+    assert not network.layer1[0].bn2.weight.any()
+    open_residual_branches(network)
+    assert network.layer1[0].bn2.weight.eq(1).all()
+    assert network.bn1.weight.eq(0.5).all()
 
 
 def test_the_rate_is_a_triangle_and_the_crops_grow_to_the_test_size():
