@@ -208,6 +208,12 @@ def find_latest(run: Path, app: str, warn: Callable[[str], None]) -> Checkpoint 
     return None
 
 
+def require_existing(path: Path) -> None:
+    """Refuse a path to weights that leads nowhere. TensorFlow names its files by their prefix."""
+    if not (path.exists() or Path(f"{path}.index").exists()):
+        raise UsageError(f"{path} does not exist. Give a run folder or one checkpoint.")
+
+
 def find(path: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None:
     """Open and verify the checkpoint or export that a path names.
 
@@ -215,8 +221,7 @@ def find(path: Path, app: str, warn: Callable[[str], None]) -> Checkpoint | None
     checkpoint. Return None for any other path, which may hold weights from elsewhere. `warn` gets a
     message for each damaged checkpoint that is passed over.
     """
-    if not path.exists():
-        raise UsageError(f"{path} does not exist. Give a run folder or one checkpoint.")
+    require_existing(path)
     folder = path.parent if path.is_file() else path
     if (folder / MANIFEST).exists():
         checkpoint = verify(folder, app)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from common import watchdog
 from common.cli import clear_cache, compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
-from common.deploy import int8_commands
+from common.deploy import float_export, int8_commands
 from common.distributed import sizing
 from common.distributed.cluster import find_cluster
 from common.errors import RunError
@@ -81,6 +81,8 @@ def _dispatch_with_config(argv: Sequence[str], script: str | None) -> None:
     elif int8_commands.is_for_int8_file(command, config):
         load_data = splits.load_for_evaluation
         int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS, load_data)
+    elif float_export.is_chosen(APP, command, config):
+        float_export.predict(config, files)
     else:
         index_request = splits.build_index_request(command, config)
         with early_start.prepare_index(command, index_request, splits.locate):

@@ -14,7 +14,7 @@ from pathlib import Path
 from common import watchdog
 from common.cli import clear_cache, compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
-from common.deploy import int8_commands
+from common.deploy import float_export, int8_commands
 from common.distributed import sizing
 from common.distributed.cluster import find_cluster
 from common.errors import RunError
@@ -64,6 +64,8 @@ def _dispatch(argv: Sequence[str], *, reference: bool) -> None:
         return seeds.run(FOLDER, config, argv, reference)
     if int8_commands.is_for_int8_file(command, config):
         return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
+    if float_export.is_chosen(APP, command, config):
+        return float_export.predict(config, files)
     # For train and eval, the images are indexed once here, before any rank starts.
     with early_start.prepare_index(command, config, scoring=config.is_evaluated):
         _launch_or_run(command, config, files, argv, reference=reference)

@@ -9,7 +9,7 @@ from pathlib import Path
 from common import watchdog
 from common.cli import clear_cache, compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
-from common.deploy import int8_commands
+from common.deploy import float_export, int8_commands
 from common.distributed import sizing
 from common.distributed.cluster import find_cluster
 from common.errors import UsageError
@@ -17,7 +17,7 @@ from common.images import early_start, sets
 from common.images.index import program
 from common.run import resuming
 from pytorch_fixres_npu import APP, FOLDER, arguments
-from pytorch_fixres_npu.commands import doctor, int8_export, self_test
+from pytorch_fixres_npu.commands import doctor, onnx_commands, self_test
 from pytorch_fixres_npu.config import Config
 from pytorch_fixres_npu.deploy import original_networks
 from pytorch_fixres_npu.distributed import launch
@@ -56,7 +56,9 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
     if command in ("train", "demo") and config.seeds:
         return seeds.run(FOLDER, config, argv, script)
     if int8_commands.is_for_int8_file(command, config):
-        return int8_export.run(command, config, files)
+        return onnx_commands.run_in_int8(command, config, files)
+    if float_export.is_chosen(APP, command, config):
+        return onnx_commands.predict_images(config, files, int8=False)
     first_command = "train" if command == "demo" else command
     # The images are indexed before PyTorch loads. This app takes several labels for an image.
     with early_start.prepare_index(first_command, config, takes_several=True):

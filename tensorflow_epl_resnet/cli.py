@@ -8,7 +8,7 @@ from pathlib import Path
 from common import watchdog
 from common.cli import clear_cache, compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
-from common.deploy import int8_commands
+from common.deploy import float_export, int8_commands
 from common.distributed.cluster import find_cluster
 from common.images import early_start, sets
 from common.images.index import program
@@ -67,6 +67,8 @@ def _run_with_settings(argv: Sequence[str], script: str | None) -> None:
         seeds.run(FOLDER, config, argv, script)
     elif int8_commands.is_for_int8_file(command, config):
         int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
+    elif float_export.is_chosen(APP, command, config):
+        float_export.predict(config, files)
     else:
         with early_start.prepare_index(command, config):
             _launch_or_run(command, config, files, argv, script)

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from common import watchdog
+from common import checkpoints, watchdog
 from common.cli import clear_cache, compare, fetch, seeds
 from common.cli.self_test import asks_for_self_test
 from common.distributed import sizing
@@ -53,9 +53,21 @@ def _start(argv: Sequence[str], script: str | None) -> None:
         # --seeds repeats the training with several seeds.
         return seeds.run(FOLDER, request.config, argv, script)
     try:
+        _refuse_missing_paths(request)
         _launch_or_run(request, argv, script)
     except ModuleNotFoundError as error:
         raise UsageError(f"{error}: pip install -r {FOLDER / 'requirements.txt'}") from error
+
+
+def _refuse_missing_paths(request: Request) -> None:
+    """Name a mistyped path now, and not after the seconds that TensorFlow takes to load."""
+    config = request.config
+    if config.checkpoint and request.command in ("eval", "export", "predict"):
+        checkpoints.require_existing(config.checkpoint)
+    if config.data and request.command in ("train", "eval"):
+        from tensorflow_vnet.dataloading import layouts
+
+        layouts.require_existing(config.data)
 
 
 def _launch_or_run(request: Request, argv: Sequence[str], script: str | None) -> None:

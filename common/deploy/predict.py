@@ -1,4 +1,4 @@
-"""reprise-predict, and the apps' predict on an export with a calibrated INT8 file."""
+"""reprise-predict, and the apps' predict where it needs no framework."""
 
 import argparse
 import sys

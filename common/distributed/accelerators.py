@@ -159,6 +159,16 @@ def explain_missing_npu(build: Build) -> str:
     return f"{build.framework} cannot use the Ascend NPU: {build.npu_cause}."
 
 
+def _has_npu() -> bool:
+    npu_tool_works, _ = _run_tool("npu-smi", "info")
+    return npu_tool_works or Path("/dev/davinci_manager").exists()  # the Ascend driver's device
+
+
+def has_any() -> bool:
+    """Return whether the machine has a GPU or an NPU, usable or not."""
+    return bool(list_gpus()) or _has_npu()
+
+
 def describe_unused(requested_device: str, build: Build) -> tuple[str, ...]:
     """Return a warning for each kind of accelerator that the machine has and the run cannot use.
 
@@ -167,8 +177,7 @@ def describe_unused(requested_device: str, build: Build) -> tuple[str, ...]:
     if requested_device != "auto":
         return ()
     causes = [explain_missing_gpu(build)] if list_gpus() else []
-    npu_tool_works, _ = _run_tool("npu-smi", "info")
-    if npu_tool_works or Path("/dev/davinci_manager").exists():  # the Ascend driver's device
+    if _has_npu():
         causes.append(explain_missing_npu(build))
     return tuple(f"{cause} {ON_THE_CPU}" for cause in causes)
 

@@ -53,16 +53,19 @@ def prepare_index(
 ) -> Iterator[None]:
     """Build the index of the images before a train or eval command runs inside the block.
 
-    This process and the ranks that it starts then reuse the index. Other commands are left alone.
+    This process and the ranks that it starts then reuse the index. A command that reads weights
+    is refused here if they do not exist.
     `locate` returns the folder of a named data set, and `scoring` says whether a training
     validates. Images with several labels are refused, unless `takes_several` is set.
     """
+    if config.checkpoint and command in ("eval", "export", "predict"):
+        checkpoints.require_existing(config.checkpoint)
     if command not in ("train", "eval"):
         yield
         return
     with sharing.share_indexes():
         # A mistyped --checkpoint should be named before the images are read, which can take long.
-        # That is left to the command, since a run that resumes no longer needs its first weights.
+        # That is left to a training, since a run that resumes no longer needs its first weights.
         lacks_weights = config.checkpoint is not None and not config.checkpoint.exists()
         has_data = config.data or config.dataset
         if has_data and not lacks_weights:

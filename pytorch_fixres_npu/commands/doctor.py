@@ -14,7 +14,6 @@ def _check_framework(config: Config, problems: list[str]) -> None:
     """Show the device and the weights that a command would use, and add to `problems`."""
     # Imported here, since a PyTorch that does not load is one of the problems to report.
     from pytorch_fixres_npu.dataloading import workers
-    from pytorch_fixres_npu.deploy import weight_loader
     from pytorch_fixres_npu.distributed import device, process_group
 
     selected = device.select(config.device)
@@ -27,7 +26,11 @@ def _check_framework(config: Config, problems: list[str]) -> None:
     elif config.compile is None and selected.gains_by_compiling():
         for problem in toolchain.find_problems(selected.kind):
             show(f"a long training would be slower than it could be: {problem}")
-    if source := weight_loader.load(config, warn=problems.append):
+    if config.checkpoint or config.pretrained:
+        from pytorch_fixres_npu.deploy import weight_loader  # torchvision takes two seconds
+
+        source = weight_loader.load(config, warn=problems.append)
+        assert source
         show(f"{source.path}: a {source.architecture} with {source.class_count} classes")
 
 

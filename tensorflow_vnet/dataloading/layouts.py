@@ -114,10 +114,16 @@ def _read_images_and_masks(
     return _pair_by_name(config, config.images, masks)
 
 
+def require_existing(data: Path) -> None:
+    if not data.exists():
+        raise UsageError(f"{data} does not exist. Give a task's folder.")
+
+
 def _read_data_folder(
     config: Config, data: Path, labels: Labels, network_channels: Sequence[Channel]
 ) -> Task:
     """List a task by its dataset.json, as TotalSegmentator's folders, as DICOM or by folder."""
+    require_existing(data)
     is_literal = Rules.from_config(config).is_literal
     if data.is_file():
         return dataset_json.read(data, is_literal=is_literal, missing_masks=config.missing_masks)
@@ -135,8 +141,6 @@ def _read_data_folder(
     dicom_files = dicom_task.list_files(data) if data.is_dir() else []
     if dicom_files:
         return dicom_task.read(config, data.name, dicom_files, labels, network_channels)
-    if not data.exists():
-        raise UsageError(f"{data} does not exist. Give a task's folder.")
     if folders := case_folders.find(data):
         return case_folders.read(config, folders, network_channels)
     raise UsageError(

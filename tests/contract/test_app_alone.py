@@ -76,3 +76,12 @@ def test_unusable_data_is_refused_before_the_framework_loads(classifier, tmp_pat
     imported = {line.rpartition("|")[2].strip() for line in refusal.finish(2).err.splitlines()}
     assert "numpy" in imported and "--skip-bad-files" in refusal.err
     assert not imported & {"paddle", "torch", "tensorflow", "mindspore"}
+
+
+def test_mistyped_weights_are_refused_before_the_framework_loads(driver, tmp_path):
+    variables = {"PYTHONPROFILEIMPORTTIME": "1"}
+    refusal = driver.start("eval", "--checkpoint", tmp_path / "nowhere", variables=variables)
+    imported = {line.rpartition("|")[2].strip() for line in refusal.finish(2).err.splitlines()}
+    assert "common.checkpoints" in imported
+    assert "nowhere does not exist" in refusal.err
+    assert not imported & {"paddle", "torch", "tensorflow", "mindspore"}

@@ -4,16 +4,20 @@ import json
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from common import checkpoints
+from common.deploy import float_export
 from common.deploy.classifier import Classifier
+from common.distributed import accelerators
 from common.errors import UsageError
 from tests import examples
 from tests.contract.driver import ROOT, summary
+from tests.contract.driver import checkpoints as list_checkpoints
 
 WITHOUT_FRAMEWORKS = """
 import sys
@@ -46,7 +50,8 @@ def predictions(folder):
 
 def both_predictions(driver, export, photos, *flags):
     words = [photos, "--checkpoint", export, "--out"]
-    driver.start("predict", *words, photos.parent / "app").finish()
+    in_framework = ["--batch-size", "8"] if "--float" in flags else []
+    driver.start("predict", *in_framework, *words, photos.parent / "app").finish()
     command = [sys.executable, "-c", WITHOUT_FRAMEWORKS, *flags, *words, photos.parent / "alone"]
     subprocess.run(command, cwd=ROOT, check=True)
     return predictions(photos.parent / "app"), predictions(photos.parent / "alone")
@@ -58,6 +63,27 @@ def test_reprise_predict_answers_as_the_app(driver, unbroken, photos):
     for one, other in zip(ours, theirs, strict=True):
         assert (one["file"], one["classes"][0]) == (other["file"], other["classes"][0])
         assert one["scores"] == pytest.approx(other["scores"], abs=5e-3)
+
+
+def test_predict_uses_the_export_only_if_that_has_the_weights_asked_for(driver, copy, monkeypatch):
+    def is_chosen(place, device="auto", given="checkpoint"):
+        config = SimpleNamespace(checkpoint=place, device=device, origins={given: "flags"})
+        return float_export.is_chosen(summary(copy)["app"], "predict", config)
+
+    monkeypatch.setattr(accelerators, "has_any", lambda: False)
+    newest = list_checkpoints(copy)[-1]
+    assert is_chosen(copy)
+    assert is_chosen(copy / "export")
+    assert not is_chosen(newest)
+    assert not is_chosen(copy, given="image_size")
+    assert not is_chosen(copy, device="cuda")
+
+    monkeypatch.setattr(accelerators, "has_any", lambda: True)
+    assert not is_chosen(copy)
+    assert is_chosen(copy, device="cpu")
+
+    shutil.rmtree(newest)  # the export now has other weights than the run's newest checkpoint
+    assert not is_chosen(copy, device="cpu")
 
 
 def test_the_class_takes_paths_images_and_pixels(copy, photos):

@@ -35,7 +35,7 @@ def test_every_way_to_predict_flags_the_images_that_the_summary_counts(run, trai
     outcome = trained.summary["target_recall"]["defect"]
     assert "25 scored images of defect are too few" in "".join(trained.summary["warnings"])
     val = trained.folder.parent / "data/val"
-    run(f"predict {val} --checkpoint {trained.folder} --out app")
+    run(f"predict {val} --checkpoint {trained.folder} --out app --batch-size 8")
     assert predict.main([str(val), "--checkpoint", str(trained.export), "--out", "alone"]) == 0
     for records in (predictions(Path("app")), predictions(Path("alone"))):
         flagged = [record for record in records if record["flagged"]]

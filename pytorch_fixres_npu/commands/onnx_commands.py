@@ -1,4 +1,4 @@
-"""eval and predict on an export's INT8 file, which runs in onnxruntime."""
+"""eval and predict on an export's ONNX files, which run in onnxruntime."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,18 +12,18 @@ from pytorch_fixres_npu.deploy import prediction_table
 _FRAMEWORK_GROUPS = ("network", "processes", "by_hand", "sweep", "log")
 
 
-def _predict(config: Config, places: Sequence[Path]) -> None:
+def predict_images(config: Config, places: Sequence[Path], *, int8: bool) -> None:
     """Classify the images in `places`, and write the predictions as JSON and as a table."""
     prediction_table.check_place(config.out)
-    predictions = predict.predict(config, places, heat_maps=config.heat_maps)
+    predictions = predict.predict(config, places, int8=int8, heat_maps=config.heat_maps)
     prediction_table.write(config.out, predictions)
 
 
-def run(command: str, config: Config, files: Sequence[Path]) -> None:
+def run_in_int8(command: str, config: Config, files: Sequence[Path]) -> None:
     """Run eval or predict on the INT8 file. `files` are the images to predict."""
     file = int8_commands.open_file(APP, config, _FRAMEWORK_GROUPS)
     if command == "predict":
-        _predict(config, files)
+        predict_images(config, files, int8=True)
         return
     from pytorch_fixres_npu.commands import int8_evaluate  # it imports torch, which takes seconds
 
