@@ -72,6 +72,8 @@ def test_an_app_trains_and_its_export_predicts(driver, urls, environments, tmp_p
         assert summary(folder / "runs/demo")["metrics"][app.kind.score] >= app.demo_score
 
         commands = install(predicting_extra, url, environments)
-        flags = ["--checkpoint", "runs/demo/export"]
-        printed = run(commands / "reprise-predict", example, *flags, folder=folder)
-        assert example.name.partition(".")[0] in printed
+        flags = ["--checkpoint", "runs/demo/export", "--out", "answers"]
+        run(commands / "reprise-predict", example, *flags, folder=folder)
+        table = "volumes.csv" if predicting_extra == "segment" else "predictions.jsonl"
+        answers = (folder / "answers" / table).read_text(encoding="utf-8")
+        assert example.name.partition(".")[0] in answers

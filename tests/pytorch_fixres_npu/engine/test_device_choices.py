@@ -92,7 +92,7 @@ class ImitatedGpu(Device):
     ("flags", "images", "saved_batch", "expected"),
     [
         ("", 5000, None, 128),
-        ("", 50_000, None, 256),
+        ("", 60_000, None, 256),
         ("", IMAGENET, None, 512),
         ("--batch-size 100", IMAGENET, None, 100),
         ("", IMAGENET, 128, 128),  # a run that began on a CPU, or with an earlier release

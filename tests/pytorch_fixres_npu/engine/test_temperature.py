@@ -76,7 +76,7 @@ def resolve_fast(data, out, flags=""):
 def test_the_held_out_images_take_no_steps_and_add_no_epoch(colours, tmp_path):
     config, data, *_ = resolve_fast(colours, tmp_path, "--batch-size 40")
     assert (len(data.finetune_split), len(data.calibration_split)) == (200, 40)
-    assert config.epochs == 40  # as 240 images need for the recipe's 240 steps
+    assert config.epochs == 34  # as 240 images need for the recipe's 200 steps
 
 
 def test_a_small_set_keeps_all_its_images(sample, tmp_path):

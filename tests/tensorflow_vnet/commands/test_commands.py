@@ -158,5 +158,6 @@ def test_the_reports_legend_is_text_in_any_script(run, task_folder, tiny, tmp_pa
 
 def test_predict_checks_first_that_it_can_write(run, task_folder, tmp_path):
     (tmp_path / "taken").touch()
-    line = f"predict {task_folder}/imagesTs --checkpoint absent --out taken/masks"
+    (tmp_path / "empty").mkdir()
+    line = f"predict {task_folder}/imagesTs --checkpoint empty --out taken/masks"
     assert "cannot write" in run(line, status=2)
