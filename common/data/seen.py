@@ -188,7 +188,7 @@ def _read(file: Path) -> Seen:
     return replace(record, trained=file_digests, groups=np.setdiff1d(record.trained, file_digests))
 
 
-def _find_checkpoint_of_export(export: Path) -> Path | None:
+def find_checkpoint_of_export(export: Path) -> Path | None:
     """Return the run or the checkpoint above an export that has the same weights."""
     exported = checkpoints.find_manifest(export)
     if exported is None or not exported.is_export:
@@ -210,7 +210,7 @@ def read_for_weights(place: Path) -> Seen | None:
     folder = place if place.is_dir() else place.resolve().parent
     if not (place.is_dir() or (folder / checkpoints.MANIFEST).exists()):
         return None
-    folder_with_record = _find_checkpoint_of_export(folder) or folder
+    folder_with_record = find_checkpoint_of_export(folder) or folder
     if file := checkpoints.find_file(folder_with_record, FILE):
         return _read(file)
     if checkpoints.find_manifest(folder):

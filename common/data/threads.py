@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from common import machine
@@ -30,6 +31,19 @@ def create_progress_bar(
     return tqdm(files, title, total, unit="file", leave=False, **options)
 
 
+@contextmanager
+def open_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Give a generator a pool of threads, which it can leave without waiting for them.
+
+    The garbage collector may close an abandoned generator in one of those very threads.
+    """
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
 def map_in_threads(
     title: str, items: Sequence[int], work: Callable[[int], Result], threads: int = MAX_THREADS
 ) -> Iterator[Result]:
@@ -41,7 +55,7 @@ def map_in_threads(
     threads = min(threads, machine.count_cores())
     chunk_size = _ITEMS_PER_THREAD * threads
     use_threads = False
-    with ThreadPoolExecutor(threads) as pool, create_progress_bar(title, total=len(items)) as bar:
+    with open_pool(threads) as pool, create_progress_bar(title, total=len(items)) as bar:
         for start in range(0, len(items), chunk_size):
             chunk = items[start : start + chunk_size]
             started = time.perf_counter()

@@ -3,12 +3,12 @@
 import math
 import shutil
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from common import cache, machine, watchdog
+from common.data.threads import open_pool
 from common.errors import UsageError
 from common.images.splits import Split
 from common.logging import Log
@@ -47,7 +47,7 @@ def decode_images(split: Split, items: range, shorter_side: int | None) -> Itera
         scale = shorter_side / min(height, width)
         return transforms.resize(pixels, round(height * scale), round(width * scale))
 
-    with ThreadPoolExecutor(machine.count_cores()) as pool:
+    with open_pool(machine.count_cores()) as pool:
         for start in range(0, len(items), _IMAGES_PER_CHUNK):
             yield from pool.map(decode, items[start : start + _IMAGES_PER_CHUNK])
             watchdog.heartbeat()

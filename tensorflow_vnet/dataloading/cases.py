@@ -9,7 +9,6 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +19,7 @@ from tqdm import tqdm
 
 from common import machine, watchdog
 from common.data import digests
+from common.data.threads import open_pool
 from tensorflow_vnet.dataloading.task import Case, Task
 from tensorflow_vnet.imaging.files import itk_files, masks, reading, tiff_stacks
 from tensorflow_vnet.imaging.files.volumes import BadFileError, Volume
@@ -111,7 +111,7 @@ def map_cases(
         leave=False,
         delay=1,
     )
-    with ThreadPoolExecutor(threads) as pool, bar:
+    with open_pool(threads) as pool, bar:
         for start in range(0, len(cases), chunk_size):
             for result in pool.map(attempt, cases[start : start + chunk_size]):
                 watchdog.heartbeat()

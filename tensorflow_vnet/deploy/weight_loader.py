@@ -9,7 +9,9 @@ from pathlib import Path
 
 from common import checkpoints, settings
 from common.checkpoints import Checkpoint
+from common.data import seen
 from common.errors import UsageError
+from common.manifests import Manifest
 from common.run import run_folder
 from tensorflow_vnet import APP
 from tensorflow_vnet.config import Config
@@ -128,13 +130,23 @@ class Weights(Checkpoint):
         return Rules.from_config(config)._replace(channel_order=order)
 
 
+def _add_held_out_names(stored: Checkpoint) -> Manifest:
+    """Return the manifest, for an export inside its run with what the run knows of its split.
+
+    An export has no digests of names. For a run of release 0.1, they may be the only record.
+    """
+    run = seen.find_checkpoint_of_export(stored.folder)
+    of_run = checkpoints.find_manifest(run) if run else None
+    return replace(stored.manifest, held_out=of_run.held_out) if of_run else stored.manifest
+
+
 def load(config: Config, warn: Callable[[str], None]) -> Weights:
     """Open `config.checkpoint`, which this app or NVIDIA's original may have written."""
     assert config.checkpoint
     index = Path(f"{config.checkpoint}.index")  # TensorFlow names a checkpoint by its prefix
     place = index if index.is_file() else config.checkpoint
     if stored := checkpoints.find(place, APP, warn):
-        return Weights(stored.folder, stored.manifest)
+        return Weights(stored.folder, _add_held_out_names(stored))
     from tensorflow_vnet.deploy import original  # it needs TensorFlow, as nothing else here does
 
     if prefix := original.find_prefix(place):

@@ -51,7 +51,7 @@ RESNEXT = FINETUNE | {
 PNASNET = FINETUNE | {"model": "pnasnet5large", "image_size": 480, "epochs": 1, "lr": 1e-4}
 PNASNET |= {"interpolation": "bilinear", "crop_fraction": 0.875}
 VNET = {"train_split": 0.9, "shuffle_split": False, "batch_size": 2, "base_lr": 1e-4}
-VNET |= {"augment": True, "gradient_clipping": None}
+VNET |= {"augment": True, "gradient_clipping": "none"}
 
 STATED = {
     "tensorflow_vnet": {

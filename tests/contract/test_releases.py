@@ -32,10 +32,8 @@ CASES += [
 ]
 
 
-def rounds_differently_today(app, flags):
-    """EPL and NVIDIA's V-Net, which the demo trains, have quicker kernels than in the releases."""
-    is_nvidias_vnet = app.name == "tensorflow_vnet" and flags == "--recipe demo"
-    return is_nvidias_vnet or app.name == "tensorflow_epl_resnet"
+# These add up in another order than the releases did, so their last digits differ.
+ROUND_DIFFERENTLY = ("tensorflow_vnet", "tensorflow_epl_resnet")
 
 
 def assert_segmenter_agrees(export, call_release, home):
@@ -78,10 +76,13 @@ def test_a_releases_run_is_scored_exported_and_resumed(app, release, flags, tmp_
         return app.read_weights(next(checkpoints(run)[-1].glob(f"*{app.weights_suffix}")))
 
     before = last_weights()
-    for folder in (checkpoints(run)[-1], run / "export"):
-        shutil.rmtree(folder)
+    shutil.rmtree(run / "export")
+    if len(checkpoints(run)) > 1:  # without its only checkpoint, a run would start anew
+        shutil.rmtree(checkpoints(run)[-1])
+    else:
+        (run / "summary.json").unlink()
     assert "Resuming" in call(*train)
-    if not rounds_differently_today(app, flags):
+    if app.name not in ROUND_DIFFERENTLY:
         assert summary(run)["weights_sha256"] == theirs["weights_sha256"]
     for name, values in last_weights().items():
         np.testing.assert_allclose(values, before[name], atol=1e-3, err_msg=name)

@@ -7,7 +7,7 @@ unknown.
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from common import machine
+from common.data.threads import open_pool
 from tensorflow_vnet.config import FLAT_AXIS, Config
 from tensorflow_vnet.dataloading.auto import augmentation, flat_augmentation, prepared_cases
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
@@ -183,7 +184,7 @@ def load_training_batches(
         prepared_cases.read_headers(folder)
     threads = count_threads()
     pending: deque[Future[Batch]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with open_pool(threads) as pool:
         for step in range(epoch * config.epoch_steps + first, (epoch + 1) * config.epoch_steps):
             pending.append(pool.submit(_make_batch, config, train, step * world + rank))
             if len(pending) > threads:

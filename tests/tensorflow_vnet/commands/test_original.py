@@ -79,6 +79,15 @@ def test_an_old_checkpoints_export_holds_no_digest_of_a_name(run, tmp_path):
     assert len(digests) > 1 and not any(digest.encode() in exported for digest in digests)
 
 
+def test_an_old_checkpoints_export_knows_its_held_out_cases_inside_its_run(run, tmp_path):
+    shutil.unpack_archive(ROOT / "tests/contract/stored/tensorflow_vnet-1.tar.xz", tmp_path)
+    run("export --checkpoint run --to savedmodel --out run/again")
+    exported = weight_loader.load(Config(checkpoint=tmp_path / "run/again/export"), print)
+    held_out = checkpoints.find_manifest(tmp_path / "run").held_out
+    assert held_out["cases"]
+    assert exported.manifest.held_out == held_out
+
+
 def test_the_originals_run_gives_its_own_scores(run, real_data, tmp_path):
     run(
         f"eval --checkpoint {real_data}/original-vnet-run --data {real_data}/Task04_Hippocampus "
