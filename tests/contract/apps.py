@@ -184,10 +184,6 @@ APPS = [
             {".json", ".npz", ".pb", ".index", ".data-00000-of-00001", ".onnx"}
         ),
         has_training_tools=True,
-        wrong_collective=(
-            "parallel/collectives.py",
-            'self._all_reduce(x, "Add")',
-            'self._all_reduce(x, "Max")',
-        ),
+        wrong_collective=("parallel/gradients.py", "1 / self._group.worker_num", "1"),
     ),
 ]
