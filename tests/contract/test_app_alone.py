@@ -46,7 +46,7 @@ def test_an_app_and_common_alone_run_the_demo_a_script_and_a_plain_folder(
     script = [sys.executable, root / app.name / SCRIPTS[app.name], *flags, "--epochs", "1"]
     subprocess.run([*script, "--device", "cpu", "--out", "script"], cwd=tmp_path, check=True)
     assert summary(tmp_path / "script")["examples"] == app.kind.sizes["val"]
-    start("train", "--data", driver.data / "train", "--out", "other").refused("prepare_images")
+    start("train", "--data", driver.data / "val", "--out", "other").refused("prepare_images")
 
 
 @pytest.mark.protocol
