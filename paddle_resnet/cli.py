@@ -65,7 +65,8 @@ def _dispatch(argv: Sequence[str], *, reference: bool) -> None:
     if int8_commands.is_for_int8_file(command, config):
         return int8_commands.run(APP, command, config, files, _FRAMEWORK_GROUPS)
     if float_export.is_chosen(APP, command, config):
-        return float_export.predict(config, files)
+        float_export.predict(config, files)
+        return None
     # For train and eval, the images are indexed once here, before any rank starts.
     with early_start.prepare_index(command, config, scoring=config.is_evaluated):
         _launch_or_run(command, config, files, argv, reference=reference)

@@ -58,7 +58,7 @@ def start(argv: Sequence[str], script: str | None = None) -> None:
     if int8_commands.is_for_int8_file(command, config):
         return onnx_commands.run_in_int8(command, config, files)
     if float_export.is_chosen(APP, command, config):
-        return onnx_commands.predict_images(config, files, int8=False)
+        return onnx_commands.predict_images(config, files, float_export.predict)
     first_command = "train" if command == "demo" else command
     # The images are indexed before PyTorch loads. This app takes several labels for an image.
     with early_start.prepare_index(first_command, config, takes_several=True):

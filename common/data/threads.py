@@ -1,14 +1,16 @@
-"""Working through many files in threads, under a progress bar."""
+"""Working through many items in threads: ahead of their use, or under a progress bar."""
 
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from common import machine
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_THREADS = 8
@@ -42,6 +44,23 @@ def open_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
         yield pool
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def map_ahead(
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int, *, ahead: int = 0
+) -> Iterator[Result]:
+    """Yield `work(item)` for each item, in order, while threads work on the next items.
+
+    They run ahead by an item for each thread, or by `ahead` items if that is more.
+    """
+    pending: deque[Future[Result]] = deque()
+    with open_pool(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > max(threads, ahead):
+                yield pending.popleft().result()
+        for future in pending:
+            yield future.result()
 
 
 def map_in_threads(

@@ -7,8 +7,8 @@ training image.
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from common import checkpoints, machine, upgrade
+from common.data.threads import MAX_THREADS, map_ahead
 from common.deploy import plugins
 from common.deploy.classifier_part import ClassifierPart, is_classifier
 from common.deploy.inference import HEAT_MAP, INT8_SUFFIX, PROBABILITIES, UNKNOWN, Inference
@@ -29,11 +30,13 @@ from common.images.results.heat_maps import NO_HEAT_MAPS, find_peak, merge_class
 from common.manifests import Manifest
 
 ImageInput = str | bytes | os.PathLike[str] | Image.Image | NDArray[np.uint8]
+ImageLoader = Callable[[], Image.Image]  # gives an upright RGB image, in any thread
 _BATCH_SIZE = 8
 _LOG_ERRORS_ONLY = 3  # onnxruntime warns of the unused constants that some converters leave
 _RAW_INPUT = "pixels"  # of a file that resizes and normalises an image itself
 
 Outputs = dict[str, NDArray[Any]]  # one image's, by name
+Size = tuple[int, int]  # an image's width and height
 
 
 class Prediction(NamedTuple):
@@ -80,15 +83,15 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def _make_session_options(
-    path: Path, inference: Inference, threads: int | None, *, quick_start: bool
+    path: Path, inference: Inference, threads: int, *, quick_start: bool
 ) -> onnxruntime.SessionOptions:
-    """Return onnxruntime's options for the file at `path`, by default with a thread per core.
+    """Return onnxruntime's options for the file at `path`.
 
     With `quick_start`, a float file is optimised less, so that it loads sooner and runs slower.
     """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_ERRORS_ONLY
-    options.intra_op_num_threads = threads or machine.count_cores()
+    options.intra_op_num_threads = threads
     if quick_start and not path.name.endswith(INT8_SUFFIX):
         # Reordering the weights for faster kernels takes as long as it saves on five images.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
@@ -116,11 +119,12 @@ class Session:
     ) -> None:
         """Open the file at `path`. `inference` says how to turn an image into its input.
 
-        With `quick_start`, it loads sooner and runs slower. If the file's weights are stored in
-        another file, `weights_file` is that one.
+        By default it takes a thread for each core. With `quick_start`, it loads sooner and runs
+        slower. If the file's weights are stored in another file, `weights_file` is that one.
         """
         self._inference = inference
-        options = _make_session_options(path, inference, threads, quick_start=quick_start)
+        self._threads = threads or machine.count_cores()
+        options = _make_session_options(path, inference, self._threads, quick_start=quick_start)
         if weights_file and weights_file.is_symlink():  # onnxruntime would refuse to follow it
             content = weights_file.read_bytes()
             options.add_external_initializers_from_files_in_memory(
@@ -151,26 +155,32 @@ class Session:
                 f"{height} x {width}. Export it again at that size."
             )
 
-    def run(self, images: Iterable[Image.Image]) -> Iterator[Outputs]:
-        """Yield each image's outputs. Only one batch of images is in memory at a time."""
-        for feed in self._make_batches(images):
-            # The session gives an array for each output. `rows` has one image's row of each.
-            for rows in zip(*self._session.run(None, feed), strict=True):
-                yield dict(zip(self.output_names, rows, strict=True))
+    def run(self, loaders: Iterable[ImageLoader]) -> Iterator[tuple[Outputs, Size]]:
+        """Yield each image's outputs and its size. Threads load the next batch meanwhile."""
+        # Raw images differ in size, so each is a batch of its own.
+        batch_size = 1 if self._takes_raw_pixels else _BATCH_SIZE
+        input_name = _RAW_INPUT if self._takes_raw_pixels else self._inference.input
+        if self._threads == 1:
+            prepared: Iterator[tuple[NDArray[Any], Size]] = map(self._prepare, loaders)
+        else:
+            threads = min(self._threads, MAX_THREADS)
+            prepared = map_ahead(self._prepare, loaders, threads, ahead=batch_size)
+        while batch := list(itertools.islice(prepared, batch_size)):
+            inputs, sizes = zip(*batch, strict=True)
+            arrays = self._session.run(None, {input_name: np.stack(inputs)})
+            for position, size in enumerate(sizes):
+                rows = (array[position] for array in arrays)
+                yield dict(zip(self.output_names, rows, strict=True)), size
 
-    def _make_batches(self, images: Iterable[Image.Image]) -> Iterator[dict[str, NDArray[Any]]]:
-        """Yield the images in batches, each as the file's input by its name."""
-        if self._takes_raw_pixels:  # they differ in size, so each is a batch of its own
-            for image in images:
-                yield {_RAW_INPUT: np.asarray(image)[None]}
-            return
-        tensors = map(self._inference.tensor, images)
-        while batch := list(itertools.islice(tensors, _BATCH_SIZE)):
-            yield {self._inference.input: np.stack(batch)}
+    def _prepare(self, load: ImageLoader) -> tuple[NDArray[Any], Size]:
+        """Return an image as one row of the file's input, and its size."""
+        image = load()
+        row = np.asarray(image) if self._takes_raw_pixels else self._inference.tensor(image)
+        return row, image.size
 
-    def logits(self, images: Iterable[Image.Image]) -> list[NDArray[Any]]:
+    def logits(self, loaders: Iterable[ImageLoader]) -> list[NDArray[Any]]:
         """Return the logits of each image, which are the file's first output."""
-        return [outputs[self.output_names[0]] for outputs in self.run(images)]
+        return [outputs[self.output_names[0]] for outputs, _size in self.run(loaders)]
 
 
 class Classifier:
@@ -240,29 +250,28 @@ class Classifier:
 
         An image is a path, a file's bytes, a Pillow image or an array of RGB pixels.
         """
-        rows = self._open_session(self.file).logits(self._decode_all(pictures))
+        rows = self._open_session(self.file).logits(self._make_loaders(pictures))
         return np.array(rows, np.float32).reshape(-1, len(self.classes))
 
     def predict(
         self, pictures: ImageInput | Iterable[ImageInput], *, heat_maps: bool = False
     ) -> list[Prediction]:
         """Return a prediction for each image. With `heat_maps`, it has a map and its peak."""
+        return self.load_and_predict(self._make_loaders(pictures), heat_maps=heat_maps)
+
+    def load_and_predict(
+        self, loaders: Iterable[ImageLoader], *, heat_maps: bool = False
+    ) -> list[Prediction]:
+        """Do as `predict`, for a caller that reads the images in its own way."""
         if heat_maps and not self.has_heat_maps:
             raise UsageError(NO_HEAT_MAPS)
-        sizes = []
-
-        def note_size(image: Image.Image) -> Image.Image:
-            sizes.append(image.size)
-            return image
-
         predictions = []
-        images = map(note_size, self._decode_all(pictures))
-        for index, outputs in enumerate(self._session.run(images)):
+        for outputs, size in self._session.run(loaders):
             prediction = self._to_prediction(outputs)
             if heat_maps:
                 logits = outputs[self._session.output_names[0]]
                 heat_map = merge_classes(outputs[HEAT_MAP], logits)
-                peak = find_peak(heat_map, self.inference, sizes[index])
+                peak = find_peak(heat_map, self.inference, size)
                 prediction = prediction._replace(heat_map=heat_map, peak=peak)
             predictions.append(prediction)
         return predictions
@@ -287,23 +296,28 @@ class Classifier:
         del record["file"]  # it was made for predictions.jsonl, with an empty name
         return Prediction(**record)
 
-    def _decode_all(self, images: ImageInput | Iterable[ImageInput]) -> Iterator[Image.Image]:
-        """Decode one image or several, each when it is asked for."""
+    def _make_loaders(self, images: ImageInput | Iterable[ImageInput]) -> Iterator[ImageLoader]:
+        """Return a loader for one image, or for each of several."""
         is_one_array = isinstance(images, np.ndarray) and images.ndim < 4  # 4 would be a batch
         is_one = is_one_array or isinstance(images, str | bytes | os.PathLike | Image.Image)
         inputs: Any = [images] if is_one else images
-        return map(self._decode, inputs)
+        return map(self._make_loader, inputs)
 
-    def _decode(self, image: ImageInput) -> Image.Image:
-        """Return an upright RGB image, read as the training's images were."""
+    def _make_loader(self, image: ImageInput) -> ImageLoader:
+        """Return a function that reads the image as the training's images were read."""
         if isinstance(image, bytes):
-            return decoding.decode(InMemory(image, "an image's bytes"), self.reading)
+            return partial(decoding.decode, InMemory(image, "an image's bytes"), self.reading)
+        if isinstance(image, np.ndarray | Image.Image):
+            # Copied now, since a caller's generator may overwrite or close it for the next image.
+            copy = self._copy_as_rgb(image)
+            return lambda: copy
+        return partial(decoding.decode, Path(image), self.reading)
+
+    def _copy_as_rgb(self, image: Image.Image | NDArray[np.uint8]) -> Image.Image:
         if isinstance(image, np.ndarray):
             if image.dtype != np.uint8:
                 raise UsageError(f"pixels are uint8, not {image.dtype}. Scale them to 0 to 255.")
             image = Image.fromarray(image)
-        if not isinstance(image, Image.Image):
-            return decoding.decode(Path(image), self.reading)
         image = ImageOps.exif_transpose(image)
         has_more_than_8_bits = image.mode == "F" or image.mode.startswith("I")
         if has_more_than_8_bits:

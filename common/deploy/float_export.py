@@ -30,19 +30,17 @@ def _has_current_export(app: str, place: Path) -> bool:
 
 
 def is_chosen(app: str, command: str, config: Any) -> bool:
-    """Return whether the command is a predict that needs no framework, and say so if it is."""
+    """Return whether the command is a predict that needs no framework."""
     if command != "predict" or not config.checkpoint:
         return False
     if not settings.get_given_names(config) <= _FOLLOWED_SETTINGS:
         return False
-    # With an accelerator in the machine, the framework uses it or says why it cannot.
-    is_on_cpu = config.device == "cpu" or (config.device == "auto" and not accelerators.has_any())
-    if not (is_on_cpu and _has_current_export(app, config.checkpoint)):
-        return False
-    show("Using the export's ONNX file, in onnxruntime on the CPU")
-    return True
+    return accelerators.is_surely_cpu(config.device) and _has_current_export(app, config.checkpoint)
 
 
-def predict(config: Any, places: Sequence[Path]) -> None:
+def predict(
+    config: Any, places: Sequence[Path], *, heat_maps: bool = False
+) -> list[dict[str, Any]]:
     """Classify the images in `places`, in float even if the export also has an INT8 file."""
-    predict_with_export(config, places, int8=False)
+    show("Using the export's ONNX file, in onnxruntime on the CPU")
+    return predict_with_export(config, places, int8=False, heat_maps=heat_maps)

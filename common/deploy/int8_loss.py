@@ -5,6 +5,7 @@ A *calibrated* file has two outputs besides its logits: probabilities, and wheth
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,7 +60,7 @@ def collect_answers(
         watchdog.heartbeat()
         items = range(start, min(start + _IMAGES_PER_HEARTBEAT, len(split)))
         logits = []
-        for outputs in session.run(map(split.image, items)):
+        for outputs, _size in session.run(partial(split.image, item) for item in items):
             logits.append(outputs[session.output_names[0]])
             if UNKNOWN in outputs:
                 probabilities.append(outputs[PROBABILITIES])

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,8 @@ def predict(
     classifier = Classifier(config.checkpoint, int8=int8, quick_start=len(split) < _FEW_IMAGES)
     classes = predicting.name_outputs(config, manifest, len(classifier.classes))
     new_names = dict(zip(classifier.classes, classes, strict=True))  # --classes may rename them
-    predictions = classifier.predict(map(split.image, range(len(split))), heat_maps=heat_maps)
+    loaders = (partial(split.image, item) for item in range(len(split)))
+    predictions = classifier.load_and_predict(loaders, heat_maps=heat_maps)
     records = []
     for item, prediction in enumerate(predictions):
         record: dict[str, Any] = {

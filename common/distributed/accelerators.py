@@ -164,9 +164,14 @@ def _has_npu() -> bool:
     return npu_tool_works or Path("/dev/davinci_manager").exists()  # the Ascend driver's device
 
 
-def has_any() -> bool:
-    """Return whether the machine has a GPU or an NPU, usable or not."""
-    return bool(list_gpus()) or _has_npu()
+def is_surely_cpu(requested_device: str) -> bool:
+    """Return whether a command will run on the CPU, if that is clear without its framework.
+
+    With an accelerator in the machine, only the framework can use it or say why it cannot.
+    """
+    if requested_device == "auto":
+        return not (list_gpus() or _has_npu())
+    return requested_device == "cpu"
 
 
 def describe_unused(requested_device: str, build: Build) -> tuple[str, ...]:

@@ -4,9 +4,7 @@ A `Sample` names an image of a split by its index, `item`, and seeds its augment
 is a function that yields the samples of each batch, from the beginning whenever it is called.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +15,7 @@ from numpy.typing import NDArray
 from common import machine, watchdog
 from common.data import order
 from common.data.order import Sample
+from common.data.threads import map_ahead
 from common.errors import RunError
 from common.images.splits import Split
 from mindspore_slb.config import CIFAR_SIDE, Config
@@ -66,20 +65,11 @@ class _BatchSource:
         Pillow and NumPy release the GIL for most of that work.
         """
         workers = count_workers(self.config, self.split)
-        pool = ThreadPoolExecutor(workers)
-        pending: deque[Future[Batch]] = deque()
         try:
-            for samples in self.sampler():
-                pending.append(pool.submit(self._load_batch, samples))
-                if len(pending) > workers:
-                    yield pending.popleft().result()
-            for batch in pending:
-                yield batch.result()
+            yield from map_ahead(self._load_batch, self.sampler(), workers)
         except RunError as error:
             self.failure = error
             raise
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
 
     def _load_batch(self, samples: list[Sample]) -> Batch:
         """Return the samples' normalised crops, and their labels or else the teacher's targets."""

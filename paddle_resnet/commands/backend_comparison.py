@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from common.cli import timing
+from common.errors import RunError
 from common.logging import SUMMARY_STEP, Log
 from common.run.training_state import TrainingState
 from paddle_resnet.config import Config
@@ -22,10 +23,14 @@ LEARNING_RATE = 1e-3  # small enough that the weights stay finite
 def compare(
     config: Config, group: ProcessGroup, classes: list[str], batch: Batch, log: Log
 ) -> None:
-    """Time every back end that can run here and passes its check, all on the one `batch`."""
+    """Time every back end that can run here and passes its check, all on the one `batch`.
+
+    If one fails its check, the others are still timed, and then the command fails.
+    """
     loops: dict[str, timing.Loop] = {}
     start_seconds: dict[str, float] = {}
     problems: dict[str, str] = {}
+    failed: list[str] = []
     for backend in backends.FLAGS:
         if obstacle := backends.find_obstacle(backend, config, group):
             problems[backend] = f"{obstacle}."
@@ -35,6 +40,7 @@ def compare(
         trainer = _build_trainer(config, group, classes, backend)
         if step_check.is_needed(trainer) and (problem := step_check.find_problem(trainer, batch)):
             problems[backend] = problem
+            failed.append(backends.FLAGS[backend])
             continue
         loops[backend] = partial(_train_forever, trainer, batch)
         timing.time_steps(loops[backend](), 1, group.wait_for_device)
@@ -48,6 +54,8 @@ def compare(
     }
     _report(log, speeds, start_seconds, problems)
     log.info(f"With these settings, a training takes {backends.FLAGS[backends.choose(config)]}.")
+    if failed:
+        raise RunError(f"do not train with {' or '.join(failed)} here. The table gives the cause.")
 
 
 def _build_trainer(

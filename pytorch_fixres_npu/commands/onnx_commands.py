@@ -1,7 +1,8 @@
 """eval and predict on an export's ONNX files, which run in onnxruntime."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from common.deploy import int8_commands, predict
 from pytorch_fixres_npu import APP
@@ -12,10 +13,12 @@ from pytorch_fixres_npu.deploy import prediction_table
 _FRAMEWORK_GROUPS = ("network", "processes", "by_hand", "sweep", "log")
 
 
-def predict_images(config: Config, places: Sequence[Path], *, int8: bool) -> None:
-    """Classify the images in `places`, and write the predictions as JSON and as a table."""
+def predict_images(
+    config: Config, places: Sequence[Path], classify: Callable[..., list[dict[str, Any]]]
+) -> None:
+    """Let `classify` write the predictions for the images in `places`, and add them as a table."""
     prediction_table.check_place(config.out)
-    predictions = predict.predict(config, places, int8=int8, heat_maps=config.heat_maps)
+    predictions = classify(config, places, heat_maps=config.heat_maps)
     prediction_table.write(config.out, predictions)
 
 
@@ -23,7 +26,7 @@ def run_in_int8(command: str, config: Config, files: Sequence[Path]) -> None:
     """Run eval or predict on the INT8 file. `files` are the images to predict."""
     file = int8_commands.open_file(APP, config, _FRAMEWORK_GROUPS)
     if command == "predict":
-        predict_images(config, files, int8=True)
+        predict_images(config, files, predict.predict)
         return
     from pytorch_fixres_npu.commands import int8_evaluate  # it imports torch, which takes seconds
 

@@ -33,8 +33,8 @@ def _read_test_shapes(task: Task, problems: list[str]) -> dict[str, tuple[int, .
     return shapes
 
 
-def _show_split(config: Config, task: Task) -> None:
-    """Print how a training would split the cases, or why it could not."""
+def _show_split(config: Config, task: Task, problems: list[str]) -> None:
+    """Print how a training would split the cases, or add to `problems` why it could not."""
     # Of a cross-validation, only the first fold is shown.
     if config.fold == "all":
         config = replace(config, fold=0)
@@ -44,7 +44,11 @@ def _show_split(config: Config, task: Task) -> None:
         counts = f"{len(split.train)} training and {len(split.val)} held-out cases"
         show("\n".join([*split.notes, *split.overlap.warnings(), counts]))
     except UsageError as error:
-        show(f"Warning: this cannot be trained on, since {error}")
+        text = f"this cannot be trained on, since {error}"
+        if config.checkpoint:  # the data may be meant only for scoring those weights
+            show(f"Warning: {text}")
+        else:
+            problems.append(text)
 
 
 def _read_task(config: Config, problems: list[str]) -> Task:
@@ -102,7 +106,7 @@ def check(config: Config, gpu: Gpu | None) -> list[str]:
             shapes[case.name] = tuple(result.shape)
     shapes |= _read_test_shapes(task, problems)
 
-    _show_split(config, task)
+    _show_split(config, task, problems)
     try:
         grid.check_fit(config, shapes)
         if measures:

@@ -17,16 +17,14 @@ from tensorflow_vnet.deploy import (
     weight_loader,
 )
 from tensorflow_vnet.deploy.weight_loader import Weights
-from tensorflow_vnet.distributed import cuda
 
 
 def _needs_tensorflow(request: Config) -> bool:
     """Return whether the flags, the machine or the kind of weights call for TensorFlow."""
     assert request.checkpoint
-    if request.use_amp or request.use_xla or request.bfloat16 or request.device == "cuda":
+    if request.use_amp or request.use_xla or request.bfloat16:
         return True
-    # If the machine has an accelerator, TensorFlow uses it or says why it cannot.
-    if accelerators.describe_unused(request.device, cuda.describe_build(is_built_with_cuda=True)):
+    if not accelerators.is_surely_cpu(request.device):
         return True
     named = [request.checkpoint, *request.ensemble]
     places = weight_loader.list_ensemble(named, warn=lambda _: None)

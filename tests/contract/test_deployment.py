@@ -70,7 +70,8 @@ def test_predict_uses_the_export_only_if_that_has_the_weights_asked_for(driver, 
         config = SimpleNamespace(checkpoint=place, device=device, origins={given: "flags"})
         return float_export.is_chosen(summary(copy)["app"], "predict", config)
 
-    monkeypatch.setattr(accelerators, "has_any", lambda: False)
+    monkeypatch.setattr(accelerators, "list_gpus", list)
+    monkeypatch.setattr(accelerators, "_has_npu", lambda: False)
     newest = list_checkpoints(copy)[-1]
     assert is_chosen(copy)
     assert is_chosen(copy / "export")
@@ -78,7 +79,7 @@ def test_predict_uses_the_export_only_if_that_has_the_weights_asked_for(driver, 
     assert not is_chosen(copy, given="image_size")
     assert not is_chosen(copy, device="cuda")
 
-    monkeypatch.setattr(accelerators, "has_any", lambda: True)
+    monkeypatch.setattr(accelerators, "_has_npu", lambda: True)
     assert not is_chosen(copy)
     assert is_chosen(copy, device="cpu")
 
@@ -98,6 +99,22 @@ def test_the_class_takes_paths_images_and_pixels(copy, photos):
     for place, named in ((copy, "checksum"), (photos, "holds no export")):
         with pytest.raises(UsageError, match=named):
             Classifier(place, int8=False)
+
+
+def test_a_generator_may_reuse_its_image(copy, photos):
+    frames = [np.asarray(Image.open(file).resize((40, 30))) for file in photos.glob("*.jpg")]
+
+    def film():
+        buffer = np.empty_like(frames[0])
+        for frame in frames:
+            buffer[...] = frame
+            yield buffer
+
+    expected = Classifier(copy, int8=False, threads=1).logits(frames)
+    assert len(np.unique(expected, axis=0)) > 8  # more than a batch
+    assert Classifier(copy, int8=False, threads=2).logits(film()) == pytest.approx(
+        expected, abs=1e-4
+    )
 
 
 @pytest.mark.slow

@@ -84,5 +84,7 @@ def test_a_releases_run_is_scored_exported_and_resumed(app, release, flags, tmp_
     assert "Resuming" in call(*train)
     if app.name not in ROUND_DIFFERENTLY:
         assert summary(run)["weights_sha256"] == theirs["weights_sha256"]
+    # The demos' optimisers divide by the size of a gradient, and so magnify a tiny one's rounding.
+    tolerance = 1e-3 if flags == "--recipe demo" else 1e-5
     for name, values in last_weights().items():
-        np.testing.assert_allclose(values, before[name], atol=1e-3, err_msg=name)
+        np.testing.assert_allclose(values, before[name], atol=tolerance, err_msg=name)

@@ -5,9 +5,8 @@ label, the background first, and says whether the voxel is inside that label, ou
 unknown.
 """
 
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from common import machine
-from common.data.threads import open_pool
+from common.data.threads import map_ahead
 from tensorflow_vnet.config import FLAT_AXIS, Config
 from tensorflow_vnet.dataloading.auto import augmentation, flat_augmentation, prepared_cases
 from tensorflow_vnet.dataloading.auto.survey import SurveyedCases
@@ -182,12 +181,6 @@ def load_training_batches(
     assert config.epoch_steps
     for folder in train.folders:
         prepared_cases.read_headers(folder)
-    threads = count_threads()
-    pending: deque[Future[Batch]] = deque()
-    with open_pool(threads) as pool:
-        for step in range(epoch * config.epoch_steps + first, (epoch + 1) * config.epoch_steps):
-            pending.append(pool.submit(_make_batch, config, train, step * world + rank))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        for batch in pending:
-            yield batch.result()
+    steps = range(epoch * config.epoch_steps + first, (epoch + 1) * config.epoch_steps)
+    positions = (step * world + rank for step in steps)
+    yield from map_ahead(partial(_make_batch, config, train), positions, count_threads())

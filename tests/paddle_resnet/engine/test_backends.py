@@ -10,7 +10,7 @@ import pytest
 from common.errors import UsageError
 from paddle_resnet import arguments
 from paddle_resnet.distributed.process_group import ProcessGroup
-from paddle_resnet.engine import backends
+from paddle_resnet.engine import backends, step_check
 from tools.device_report import figures
 
 PUBLISHED = "--recipe imagenet-amp"
@@ -87,6 +87,16 @@ def test_a_new_run_refuses_unusable_units_and_a_resumed_one_goes_on(run, tiny):
     printed = run(f"{train} --fuse-resunit")
     assert "Unused: --fuse-resunit" in printed
     assert "Resuming from" in printed
+
+
+@pytest.mark.slow
+def test_the_comparison_fails_if_a_back_end_is_wrong(run, monkeypatch):
+    monkeypatch.setattr(step_check, "is_needed", lambda trainer: trainer.backend == "static")
+    monkeypatch.setattr(step_check, "find_problem", lambda *_: "has a wrong loss.")
+    sizes = "--model ResNet8 --image-size 16 --benchmark-steps 2 --batch-size 4"
+    printed = run(f"benchmark --compare --device cpu {sizes}", status=1)
+    assert "has a wrong loss" in printed
+    assert "do not train with --backend static here" in printed
 
 
 @pytest.mark.slow

@@ -156,11 +156,12 @@ def test_doctor_writes_a_file_that_settles_the_names_and_replaces_none(tmp_path,
     task, counts = count_voxels(settled)
     assert task.labels.names[1:] == ("GTV", "Lung_L") and counts == [[18, 4]] * 2
     assert "Read as Lung_L: Left Lung" in discovery.describe_labels(task)
-    assert check_data.check(settled, None) == []
+    (other_problem,) = check_data.check(settled, None)
+    assert "cannot be trained on" in other_problem  # the two scans are equal
 
     parted = "GTV: [GTV-1]\nLung_L:\nLeft Lung:\n"
     Path("names.yaml").write_text(parted)
-    assert check_data.check(settled, None) == []
+    assert check_data.check(settled, None) == [other_problem]
     assert "names-2.yaml" in check_data.check(config, None)[0]
     assert Path("names.yaml").read_text() == parted
 

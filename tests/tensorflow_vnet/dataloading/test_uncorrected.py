@@ -11,6 +11,8 @@ from PIL import Image
 from common import editable_files
 from common.data.seen import Seen
 from common.errors import UsageError
+from tensorflow_vnet import arguments
+from tensorflow_vnet.commands import check_data
 from tensorflow_vnet.dataloading import uncorrected
 from tensorflow_vnet.imaging.files import nifti, signatures, volumes
 from tests.tensorflow_vnet.dataloading.test_hold_out import read_task, scored, sides
@@ -80,6 +82,14 @@ def write_round(root, drawn_count, predicted_count):
         (root / "masks" / f"{name}.nii.gz").unlink()
         predict(root / "scans" / f"{name}.nii.gz", root / "masks" / f"{name}.nii.gz")
     return flags, set(names[:drawn_count]), set(names[drawn_count:])
+
+
+@pytest.mark.parametrize(("drawn_count", "problem_count"), [(0, 1), (4, 0)])
+def test_doctor_needs_some_drawn_masks(tmp_path, drawn_count, problem_count):
+    flags, _, _ = write_round(tmp_path / "case", drawn_count, 3)
+    problems = check_data.check(arguments.read(["doctor", *flags.split()]).config, None)
+    assert len(problems) == problem_count
+    assert all("cannot be trained on" in problem for problem in problems)
 
 
 def test_the_folds_score_each_drawn_mask_once_and_train_on_the_predicted(tmp_path):
