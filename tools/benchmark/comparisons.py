@@ -5,7 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from tools.benchmark import accuracy, flat_images, gpu_speed, own_data, prediction, speed
+from tools.benchmark import (
+    accuracy,
+    classification,
+    flat_images,
+    gpu_speed,
+    own_data,
+    prediction,
+    speed,
+)
 from tools.benchmark.result import Result
 
 
@@ -32,6 +40,7 @@ COMPARISONS: dict[str, tuple[Callable[[Path], Result], Dataset]] = {
     "own-data": (partial(own_data.compare, own_data.FLOWERS), FLOWERS),
     "own-data-eurosat": (partial(own_data.compare, own_data.EUROSAT), EUROSAT),
     "own-data-pcb": (partial(own_data.compare, own_data.PCB), PCB),
+    "predict-photos": (classification.compare, FLOWERS),
     "imagenette-fast": (accuracy.compare_imagenette_fast, IMAGENETTE),
     "auto": (accuracy.compare_auto, SCANS),
     "predict": (prediction.compare, SCANS),

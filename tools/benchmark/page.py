@@ -20,8 +20,6 @@ _PANEL_TITLES = {
     "imagenette-fast": "Imagenette, top-1",
     "auto": "Hippocampus, Dice",
 }
-# The networks of this comparison have hardly trained, so their scores say nothing of the methods.
-_TIMED_ONLY = "predict"
 _STORED_COMMIT = re.compile(r"our commit `(\w+)`")
 _PANELS_IN_A_ROW = 3
 _PANEL_WIDTH = 3.6  # inches
@@ -56,15 +54,13 @@ def _format_ratio(row: dict[str, Any]) -> str:
 def build_table() -> list[list[str]]:
     """Return the cells under `HEADER`, with one line for all measures of a work and a peer."""
     table = []
-    for comparison, result in _read_results().items():
+    for result in _read_results().values():
         rows_by_pair: dict[tuple[str, str], list[dict[str, Any]]] = {}
         for row in result["rows"]:
             rows_by_pair.setdefault((row["work"], row["peer"]), []).append(row)
         for (work, peer), rows in rows_by_pair.items():
             ratios = [_format_ratio(row) for row in rows if "scores" not in row]
             scores = [_format_scores(row) for row in rows if "scores" in row]
-            if comparison == _TIMED_ONLY:
-                scores = []
             table.append([work, _name_program(peer), ", ".join(ratios), ", ".join(scores)])
     return table
 

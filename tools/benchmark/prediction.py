@@ -27,7 +27,7 @@ from tools.benchmark.programs import ROOT, Command, Program
 from tools.benchmark.result import Result
 from tools.benchmark.turns import summarise_ratios
 
-TRAINING_STEPS = 100  # ours; nnU-Net's steps get as long as our whole training command has taken
+TRAINING_STEPS = 300  # for each network; after far fewer, nnU-Net's masks are still empty
 _OURS = "`predict`"
 _UNMIRRORED = "`predict --mirror false`"
 _NNUNET = "`nnUNetv2_predict`, unmirrored"
@@ -44,15 +44,14 @@ _EXPORT = "export"
 _NNUNET_WORK = "work"
 
 
-def _train_vnet(command: Command, work: Path) -> tuple[float, list[str]]:
-    """Train our network and keep its export in `work`. Return the seconds and held-out cases."""
+def _train_vnet(command: Command, work: Path) -> list[str]:
+    """Train our network and keep its export in `work`. Return the held-out cases."""
     with closing(Program(command)) as program:
         program.run_to_end()
-        seconds = program.seconds
         run_folder = program.folder / "run"
         (run_folder / "export").rename(work / _EXPORT)
         with (run_folder / "cases.csv").open(encoding="utf-8-sig") as file:
-            return seconds, sorted({row["case"] for row in csv.DictReader(file)})
+            return sorted({row["case"] for row in csv.DictReader(file)})
 
 
 def _train_nnunet(command: Command, work: Path) -> list[str]:
@@ -127,8 +126,8 @@ def compare(task: Path) -> Result:
     with scratch_folder() as scratch:
         work = scratch / "shared"
         (work / _SCANS).mkdir(parents=True)
-        seconds, cases = _train_vnet(training, work)
-        arguments = (task, _NNUNET_WORK, str(round(seconds)), "--no-validation")
+        cases = _train_vnet(training, work)
+        arguments = (task, _NNUNET_WORK, "--steps", str(TRAINING_STEPS), "--no-validation")
         nnunet_training = build_peer("nnunet", *arguments, line_pattern=NNUNET_RESULT)
         if _train_nnunet(nnunet_training, work) != cases:
             raise RunError("nnU-Net has held out other cases than we have.")

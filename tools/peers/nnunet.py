@@ -1,12 +1,13 @@
-"""nnU-Net's 3d_fullres on fold 0 of a Decathlon task, with its schedule fitted to a time.
+"""nnU-Net's 3d_fullres on fold 0 of a Decathlon task, with its schedule fitted to a limit.
 
-    python -m tools.peers.nnunet TASK WORK_FOLDER SECONDS [--no-validation]
+    python -m tools.peers.nnunet TASK WORK_FOLDER (SECONDS | --steps STEPS) [--no-validation]
 
-The time is for training steps alone: planning, preprocessing and scoring come on top of it.
+A time is for training steps alone: planning, preprocessing and scoring come on top of it.
 """
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -63,8 +64,10 @@ def _switch_to_bfloat16(network: Any, layout: Any) -> None:
     network.forward = forward_in_bfloat16
 
 
-def train(trainer: Any, seconds: float, layout: Any = torch.channels_last_3d) -> int:
-    """Train for that long, with the whole schedule spread over it. Return the number of steps.
+def train(
+    trainer: Any, seconds: float, layout: Any = torch.channels_last_3d, most_steps: float = math.inf
+) -> int:
+    """Train up to either limit, with the whole schedule spread over that. Return the steps taken.
 
     `layout` is the memory format for bfloat16.
     """
@@ -75,10 +78,10 @@ def train(trainer: Any, seconds: float, layout: Any = torch.channels_last_3d) ->
     steps = 0
     started = time.perf_counter()
     while True:
-        progress = (time.perf_counter() - started) / seconds
+        progress = max((time.perf_counter() - started) / seconds, steps / most_steps)
         if progress >= 1:
             break
-        # The schedule counts in epochs, so it gets the one that matches the share of time used.
+        # The schedule counts in epochs, so it gets the one that matches the progress.
         trainer.lr_scheduler.step(progress * trainer.num_epochs)
         loss = trainer.train_step(next(trainer.dataloader_train))["loss"]
         steps += 1
@@ -87,14 +90,14 @@ def train(trainer: Any, seconds: float, layout: Any = torch.channels_last_3d) ->
     return steps
 
 
-def main(task: Path, work: Path, seconds: float, *, validate: bool) -> None:
+def main(task: Path, work: Path, seconds: float, most_steps: float, *, validate: bool) -> None:
     """Train, and print the steps, the validation cases and, with `validate`, each label's Dice."""
     _prepare(task, work)
     _set_batch_size(work)
     from nnunetv2.run.run_training import get_trainer_from_args  # after the variables are set
 
     trainer = get_trainer_from_args(DATASET_ID, "3d_fullres", fold=0, device=torch.device("cpu"))
-    steps = train(trainer, seconds)
+    steps = train(trainer, seconds, most_steps=most_steps)
     _, validation_cases = trainer.do_split()
     result = {"steps": steps, "cases": sorted(validation_cases)}
     if validate:
@@ -108,6 +111,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", type=Path)
     parser.add_argument("work", type=Path)
-    parser.add_argument("seconds", type=float)
+    limit = parser.add_mutually_exclusive_group(required=True)
+    limit.add_argument("seconds", type=float, nargs="?", default=math.inf)
+    limit.add_argument("--steps", dest="most_steps", type=int, default=math.inf)
     parser.add_argument("--no-validation", dest="validate", action="store_false")
     main(**vars(parser.parse_args()))
