@@ -128,6 +128,8 @@ def open_export(path: Path) -> Checkpoint:
 
     The files are not checked against their checksums.
     """
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Give a finished run, or its export.")
     candidates = [path.parent] if path.is_file() else [path / "export", path]
     for folder in candidates:
         if not (folder / MANIFEST).exists():

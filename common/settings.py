@@ -13,7 +13,7 @@ import os
 import shlex
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -247,18 +247,19 @@ def format_flag(name: str, value: Any) -> str:
     return flag(name) + separator + shlex.quote(text)
 
 
-def describe(config: RunConfig) -> str:
+def describe(config: RunConfig, unused: Collection[str] = ()) -> str:
     """List the training's settings that neither flags nor recipe gave, by their origins.
 
     A setting that has its default is left out if that is off or empty, or if the setting has no
-    flag and only keeps an earlier release's behaviour for its runs.
+    flag and only keeps an earlier release's behaviour for its runs. So are the `unused` ones, which
+    have no effect beside the others.
     """
     rules = get_rules(config)
     listed = {}
     for name, value in to_dict(config, only_training=True).items():
         is_default = value == to_json_value(getattr(type(config), name))
         is_only_for_old_runs = rules[name].group == STORED
-        if is_default and (not value or is_only_for_old_runs):
+        if name in unused or (is_default and (not value or is_only_for_old_runs)):
             continue
         listed[name] = value
     lines = ["Settings that you did not give:"]

@@ -17,6 +17,9 @@ else:
         """Import `Segmenter` on first use, so that --help does not wait for its libraries."""
         if name != "Segmenter":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tensorflow_vnet.deploy.segmenter import Segmenter
-
+        try:
+            from tensorflow_vnet.deploy.segmenter import Segmenter
+        except ModuleNotFoundError as error:
+            error.add_note('Segmenter needs: pip install "reprise[segment]"')
+            raise
         return Segmenter

@@ -15,6 +15,8 @@ from common.errors import raise_problems
 from common.settings import flag
 from tensorflow_vnet.config import INDEX, NETWORK, SPLIT, Config
 
+_SPLIT_WITHOUT_FOLDS = [name for name in SPLIT if name != "fold"]
+
 
 def check(config: Config, command: str, flags: Mapping[str, Any]) -> None:
     """Raise one UsageError with the general problems, or else with those of the plan."""
@@ -28,6 +30,14 @@ def check(config: Config, command: str, flags: Mapping[str, Any]) -> None:
     raise_problems(
         [*_find_settings_of_other_fit(config, flags), *_find_plan_problems(config, flags)]
     )
+
+
+def list_unused(config: Config) -> list[str]:
+    """Return the settings that a fold or a network for patches takes the place of."""
+    unused = list(NETWORK) if config.uses_patches else []
+    if config.fold is not None:
+        unused += _SPLIT_WITHOUT_FOLDS
+    return unused
 
 
 def _has_dataset_json(data: Path) -> bool:
@@ -80,8 +90,8 @@ def _find_split_problems(config: Config, command: str, flags: Mapping[str, Any])
     if config.exec_mode == "train_and_evaluate" and not (holds_out or config.benchmark):
         yield "train_and_evaluate needs cases to score: pass --train_split 0.9, or --fold"
     if config.fold is not None:
-        for name in SPLIT:
-            if name != "fold" and name in flags:
+        for name in _SPLIT_WITHOUT_FOLDS:
+            if name in flags:
                 yield f"{flag(name)} has no effect with --fold"
 
 

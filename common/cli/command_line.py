@@ -62,7 +62,10 @@ def read_flags(
     main_flags = manual.main_flags.split()
     flags, words = parse_flags(schema, argv, usage, opening, groups, main_flags, manual.titles)
     if words and command != "predict":
-        raise UsageError(f"unexpected argument {words[0]!r}. A folder of data goes after --data.")
+        raise UsageError(
+            f"unexpected argument {words[0]!r}. A folder of data goes after --data, and the values "
+            "of a list are joined by commas, without spaces."
+        )
     return flags, [Path(word) for word in words]
 
 

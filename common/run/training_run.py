@@ -1,7 +1,7 @@
 """The protocol of a training run. An app calls it, and keeps its own epoch loop."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from pathlib import Path
 from typing import Any, Self
@@ -40,14 +40,17 @@ class TrainingRun:
         progress: TrainingState,
         reserved: Iterable[str] = (CHECKPOINTS,),
         export_folder: Path | None = None,
+        unused_settings: Collection[str] = (),
     ) -> None:
         """Set up a run. Nothing is read or written before the `with` block.
 
         `packages` are those whose versions the summary lists. `reserved` has the names that the app
         itself writes in the run's folder, so a folder that has them and is no run is refused.
+        `unused_settings` have no effect in this run, and are not shown.
         """
         assert config.out
         self.config = config
+        self._unused_settings = unused_settings
         self.data = data
         self.group = group
         self.progress = progress
@@ -147,7 +150,7 @@ class TrainingRun:
             self.steps.signals = self._signal_deferral.enter_context(
                 watchdog.defer_stop_until_saved()
             )
-        self.log.info(settings.describe(self.config))
+        self.log.info(settings.describe(self.config, self._unused_settings))
         # `expected` has the scores that the recipe should reach, if it states any.
         if self.config.expected and self.group.is_main:
             self._announce_departures()

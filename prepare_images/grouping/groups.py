@@ -248,7 +248,7 @@ def assign_groups(
     groups = _join_named_and_copies(named.keys, originals)
     findings = [named.finding]
     if repeats := np.count_nonzero(originals != np.arange(len(originals))):
-        findings.append(Finding(f"Copies: {repeats}, each of which repeats another image"))
+        findings.append(Finding(f"Copies: {repeats}, each grouped with the image that it repeats"))
     if "thumbnail" in (readable.facts.dtype.names or ()):
         groups, finding = _join_similar(readable.entries, readable.facts, groups, originals, named)
         findings.append(finding)

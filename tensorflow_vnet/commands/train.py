@@ -13,7 +13,7 @@ from common.logging import SUMMARY_STEP
 from common.run import report, run_folder
 from common.run.training_run import TrainingRun
 from common.run.training_state import TrainingState
-from tensorflow_vnet import APP, PACKAGES, resolve
+from tensorflow_vnet import APP, PACKAGES, flag_checks, resolve
 from tensorflow_vnet.config import Config
 from tensorflow_vnet.dataloading import relations
 from tensorflow_vnet.dataloading.auto import planning
@@ -60,7 +60,11 @@ def train(request: Config, group: ProcessGroup) -> None:
     config, data, parent = resolve.resolve_training(request, group)
     # The files and folders that this app writes into --out, beside those of every run.
     reserved = (CHECKPOINTS, LATEST, case_table.FILE)
-    with TrainingRun(APP, PACKAGES, config, data, group, TrainingState(), reserved) as run:
+    unused = flag_checks.list_unused(config)
+    run = TrainingRun(
+        APP, PACKAGES, config, data, group, TrainingState(), reserved, unused_settings=unused
+    )
+    with run:
         if not run.is_finished():
             state = _start(run, config, group, data, parent)
             _run_epochs(run, state, _build_predictor(run, state, parent))

@@ -66,6 +66,8 @@ def describe(cases: Sequence[Case], is_predicted: NDArray[np.bool_]) -> list[str
     if not is_predicted.any():
         return []
     example = cases[int(is_predicted.argmax())].name
+    if is_predicted.sum() == 1:
+        return [f"Nobody has corrected the predicted mask of {example}, so it is not scored."]
     return [
         f"{is_predicted.sum()} masks are predictions that nobody has corrected, such as that of "
         f"{example}. They are not scored."

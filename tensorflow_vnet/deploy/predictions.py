@@ -235,7 +235,8 @@ def write(
     if config.exec_mode:
         outputs.write(PICKLE, pickle.dumps(on_grid))
     shown = summaries.shorten_path(folder)
-    log.info(f"Wrote {len(entries)} masks and {review.TABLE} to {shown}")
+    noun = "mask" if len(entries) == 1 else "masks"
+    log.info(f"Wrote {len(entries)} {noun} and {review.TABLE} to {shown}")
     log.info(f"Look at the most doubtful first: {shown / review.PAGE}")
     if outputs.moved:
         log.info(

@@ -96,7 +96,8 @@ def test_the_class_takes_paths_images_and_pixels(copy, photos):
     assert classifier.logits([]).shape == (0, 4)
     assert Classifier(copy, False, 1, True).predict(file)[0].label == alone.label
     classifier.file.write_bytes(b"other")
-    for place, named in ((copy, "checksum"), (photos, "holds no export")):
+    faults = {copy: "checksum", photos: "holds no export", photos / "gone": "does not exist"}
+    for place, named in faults.items():
         with pytest.raises(UsageError, match=named):
             Classifier(place, int8=False)
 

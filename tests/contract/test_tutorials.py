@@ -33,6 +33,8 @@ def test_a_tutorial_runs_to_its_end(driver, tmp_path, monkeypatch):
         driver.started.append(Command(driver.app, shortened(app, words), tmp_path))
         driver.started[-1].finish(seconds=600)
     assert {summary(run)["status"] for run in (tmp_path / "runs").iterdir()} == {"complete"}
+    if not is_photos:
+        (tmp_path / "new-scans" / new).rename(tmp_path / "scans" / new)  # as the page's mv does
     monkeypatch.chdir(tmp_path)
     names = examples.run(f"docs/tutorials/{PAGES[app]}.md")
     if is_photos:

@@ -34,9 +34,14 @@ def write(out: Path | None, records: Sequence[Record]) -> None:
     """Write a line for each image, and show the first answers."""
     text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
     content = text.encode(errors="backslashreplace")  # JSON's own escape, for a name's stray bytes
-    path = editable_files.write_or_divert((out or Path()) / NAME, content)
+    usual_path = (out or Path()) / NAME
+    had_file = usual_path.exists()
+    path = editable_files.write_or_divert(usual_path, content)
     for record in records[:_ANSWERS_SHOWN]:
         show(f"{record['file']}: {_describe(record)}")
-    show(f"Wrote {len(records)} predictions to {path}")
+    noun = "prediction" if len(records) == 1 else "predictions"
+    show(f"Wrote {len(records)} {noun} to {path}")
+    if had_file and path == usual_path:
+        show("That replaces the earlier predictions. To keep each, give another --out each time.")
     if records and "overlay" in records[0]:
         show(f"Their heat maps are in {overlay_files.find_folder(out)}")

@@ -85,6 +85,7 @@ def test_the_stronger_origin_wins_in_whichever_order_they_come():
 
 def test_what_the_user_did_not_give_is_listed_with_its_origin():
     config = settings.resolve(Schema(), flags={"lr": 1}, plan={"lr": 2, "shape": [3, 4]})
+    assert "--" not in settings.describe(config, unused=vars(config))
     assert settings.describe(config).splitlines()[1:] == [
         "  planned from the data: --shape 3,4",
         "  defaults: --seed 1 --batch-size 8",

@@ -32,3 +32,11 @@ def test_a_corrected_label_is_not_lost(tmp_path):
     with pytest.raises(UsageError, match="cannot write"):
         predict(path / "out")
     assert path.read_text() == corrected
+
+
+def test_replacing_earlier_predictions_is_announced(tmp_path, monkeypatch):
+    lines = []
+    monkeypatch.setattr(prediction_file, "show", lines.append)
+    for file, is_announced in (("a.jpg", False), ("b.jpg", True)):
+        prediction_file.write(tmp_path, [{"file": file, "classes": ["cat"], "scores": [0.9]}])
+        assert ("replaces the earlier" in lines[-1]) == is_announced

@@ -11,7 +11,7 @@ import SimpleITK
 from common.data.seen import Seen
 from common.errors import UsageError
 from common.files import locate_cache
-from tensorflow_vnet import arguments
+from tensorflow_vnet import arguments, flag_checks
 from tensorflow_vnet.dataloading import cases, discovery, groups, hold_out, layouts
 from tensorflow_vnet.dataloading.auto import planning, survey
 from tests.contract.driver import contents, summary
@@ -188,3 +188,9 @@ def test_prepared_scans_are_private_and_are_made_again_when_damaged(tmp_path, mo
         show_progress=False,
     )
     assert scan.read_bytes() == whole
+
+
+@pytest.mark.parametrize(("recipe", "is_unused"), [("auto", True), ("published", False)])
+def test_a_run_on_a_fold_does_not_show_train_split(recipe, is_unused):
+    config = arguments.read(["train", "--recipe", recipe, "--dataset", "hippocampus"]).config
+    assert ("train_split" in flag_checks.list_unused(config)) == is_unused
