@@ -27,7 +27,7 @@ from tools.benchmark.programs import ROOT, Command, Program
 from tools.benchmark.result import Result
 from tools.benchmark.turns import summarise_ratios
 
-TRAINING_STEPS = 300  # for each network; after far fewer, nnU-Net's masks are still empty
+TRAINING_STEPS = 600  # for each network; after half as many, nnU-Net's masks are still poor
 _OURS = "`predict`"
 _UNMIRRORED = "`predict --mirror false`"
 _NNUNET = "`nnUNetv2_predict`, unmirrored"
