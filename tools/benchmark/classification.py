@@ -3,13 +3,20 @@
 from contextlib import closing
 from pathlib import Path
 
-from common import checkpoints, machine
+from common import checkpoints
 from common.deploy.classifier_part import ClassifierPart
 from common.errors import show
 from common.manifests import Manifest
 from common.scratch import scratch_folder
 from tools.benchmark.accuracy import REPEATS
-from tools.benchmark.commands import FIXRES, build_peer, build_training, find_python
+from tools.benchmark.commands import (
+    FIXRES,
+    build_peer,
+    build_training,
+    download_backbone,
+    find_python,
+    list_precision_flags,
+)
 from tools.benchmark.programs import ROOT, Command, Program
 from tools.benchmark.result import Result
 from tools.benchmark.turns import summarise_ratios
@@ -40,9 +47,7 @@ def _build_predictions(folder: str, export: Manifest) -> tuple[Command, Command]
     ours = Command(words, "", {"PYTHON": find_python(FIXRES)})
     size = export.read_part(ClassifierPart).inference.size
     arguments = [folder, str(size), str(len(export.classes))]
-    if machine.cpu_has("avx512_bf16"):
-        arguments.append("--bfloat16")
-    return ours, build_peer("timm_predict", *arguments)
+    return ours, build_peer("timm_predict", *arguments, *list_precision_flags())
 
 
 def _time(name: str, command: Command, work: Path) -> float:
@@ -56,8 +61,7 @@ def _time(name: str, command: Command, work: Path) -> float:
 def compare(images: Path) -> Result:
     """Train `own-data`, and time its prediction of one validation photo and of all of them."""
     commands = {"our training": build_training(FIXRES, images, "--recipe own-data")}
-    with closing(Program(build_peer("timm_resnet", "download", images))) as download:
-        download.run_to_end()  # so that no timed run waits for the backbone
+    download_backbone(images)
     rows = []
     seconds: dict[str, list[float]] = {}
     with scratch_folder() as scratch:

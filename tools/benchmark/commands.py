@@ -5,11 +5,12 @@ A *peer* is a program that people would use instead of the app.
 
 import ast
 import subprocess
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
 from common import machine
-from tools.benchmark.programs import ROOT, Command
+from tools.benchmark.programs import ROOT, Command, Program
 
 PEERS = "tools/peers"
 FIXRES = "pytorch_fixres_npu"
@@ -81,3 +82,14 @@ def build_peer(script: str, *arguments: str | Path, line_pattern: str = "^step "
     """Return the command that runs a script of tools/peers."""
     words = [find_python(PEERS), "-m", f"tools.peers.{script}", *arguments]
     return Command(words, line_pattern, TUNED_MALLOC)
+
+
+def list_precision_flags() -> list[str]:
+    """Return the flags that make one of timm's scripts compute in bfloat16, if the CPU has it."""
+    return ["--bfloat16"] if machine.cpu_has("avx512_bf16") else []
+
+
+def download_backbone(images: Path) -> None:
+    """Fetch the pretrained weights of timm's scripts, so that no timed run waits for them."""
+    with closing(Program(build_peer("timm_resnet", "download", images))) as download:
+        download.run_to_end()

@@ -11,13 +11,18 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from common import machine
 from common.errors import RunError, UsageError, show
 from common.run.run_folder import require_summary
 from common.scratch import scratch_folder
 from tools import releases
 from tools.benchmark.accuracy import REPEATS, TIMM_SCORE, Run, build_rows, time_until_score
-from tools.benchmark.commands import FIXRES, build_peer, build_training
+from tools.benchmark.commands import (
+    FIXRES,
+    build_peer,
+    build_training,
+    download_backbone,
+    list_precision_flags,
+)
 from tools.benchmark.programs import Command, Program
 from tools.benchmark.result import Result
 from tools.benchmark.turns import summarise_ratios
@@ -114,11 +119,10 @@ def time_until_reached(command: Command, target: float, most_seconds: float) -> 
 def compare(case: Case, images: Path) -> Result:
     """Time three seeds of `own-data` and their peers. All use bfloat16 if the CPU has it."""
     earlier_checkout = find_earlier_checkout()
-    precision_flags = ["--bfloat16"] if machine.cpu_has("avx512_bf16") else []
+    precision_flags = list_precision_flags()
     probe = build_peer("timm_resnet", "probe", images, *precision_flags, line_pattern=TIMM_SCORE)
     commands = {_PROBE: probe}
-    with closing(Program(build_peer("timm_resnet", "download", images))) as download:
-        download.run_to_end()  # so that no timed run waits for the backbone
+    download_backbone(images)
 
     runs: dict[str, list[Run]] = {RECIPE: [], _PROBE: []}
     for seed in range(REPEATS):

@@ -11,32 +11,17 @@ from typing import Any
 
 import timm
 import torch
-from timm.data import create_dataset, create_loader
 from timm.optim import create_optimizer_v2
 from timm.scheduler import CosineLRScheduler
 from torch.nn.functional import cross_entropy
 
-from tools.peers.timm_resnet import BACKBONE, BATCH_SIZE, run_network
+from tools.peers.timm_resnet import BACKBONE, load_folder, run_network
 
 WEIGHT_DECAY = 0.05
 DROP_PATH_RATE = 0.1
 LABEL_SMOOTHING = 0.1
 LARGEST_GRADIENT_NORM = 1.0
 WARMUP_EPOCHS = 0.5
-
-
-def _create_loader(folder: Path, size: int, **options: Any) -> Any:
-    """Return timm's loader of the class folders in `folder`, as squares of `size` pixels."""
-    return create_loader(
-        create_dataset("", str(folder)),  # without a name, it reads class folders
-        (3, size, size),
-        BATCH_SIZE,
-        interpolation="bicubic",
-        color_jitter=0,
-        num_workers=1,
-        device=torch.device("cpu"),
-        **options,
-    )
 
 
 @torch.inference_mode()
@@ -55,14 +40,15 @@ def fine_tune(flags: argparse.Namespace) -> None:
     Each line also has the seconds that scoring the earlier epochs took. They are not counted
     against timm, since someone who knew the right number of epochs would score only once.
     """
-    train_loader = _create_loader(
+    train_loader = load_folder(
         flags.data / "train",
         flags.size,
+        interpolation="bicubic",
         is_training=True,
         scale=(1, 1),
         vflip=0.5 if flags.flip_vertical else 0,
     )
-    val_loader = _create_loader(flags.data / "val", flags.size, crop_pct=1)
+    val_loader = load_folder(flags.data / "val", flags.size, interpolation="bicubic", crop_pct=1)
     classes = len(train_loader.dataset.reader.class_to_idx)
     network: Any = timm.create_model(
         BACKBONE, pretrained=True, num_classes=classes, drop_path_rate=DROP_PATH_RATE

@@ -2,29 +2,17 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
-import timm
 import torch
-from timm.data import create_dataset, create_loader
 
-from tools.peers.timm_resnet import BACKBONE, BATCH_SIZE, run_network
+from tools.peers.timm_resnet import BACKBONE, create_network, load_folder, run_network
 
 
 @torch.inference_mode()
 def predict(images: Path, size: int, classes: int, *, bfloat16: bool) -> None:
     """Print a class for each image. The head is untrained, which does not change the time."""
-    network: Any = timm.create_model(BACKBONE, pretrained=True, num_classes=classes)
-    network.eval().to(memory_format=torch.channels_last)
-    loader = create_loader(
-        create_dataset("", str(images)),
-        (3, size, size),
-        BATCH_SIZE,
-        interpolation="bicubic",
-        num_workers=1,
-        device=torch.device("cpu"),
-    )
-    for batch, _labels in loader:
+    network = create_network(BACKBONE, pretrained=True, num_classes=classes).eval()
+    for batch, _labels in load_folder(images, size, interpolation="bicubic"):
         for best_class in run_network(network, batch, bfloat16=bfloat16).argmax(1).tolist():
             print(f"class {best_class}")
 

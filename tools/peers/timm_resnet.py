@@ -12,19 +12,25 @@ from torch.nn.functional import cross_entropy
 
 BACKBONE = "convnext_tiny.fb_in22k"  # that of FixRes's own-data
 BATCH_SIZE = 16
-INPUT_SHAPE = (3, 224, 224)
 
 
-def _create_network(name: str, **options: Any) -> Any:
+def create_network(name: str, **options: Any) -> Any:
     network: Any = timm.create_model(name, **options)
     return network.to(memory_format=torch.channels_last)
 
 
-def _create_loader(folder: Path, **options: Any) -> Any:
+def load_folder(folder: Path, size: int = 224, **options: Any) -> Any:
+    """Return timm's loader of the images in `folder`, as squares of `size` pixels."""
     dataset = create_dataset("", str(folder))  # without a name, it reads class folders
     device = torch.device("cpu")
     return create_loader(
-        dataset, INPUT_SHAPE, BATCH_SIZE, color_jitter=0, num_workers=1, device=device, **options
+        dataset,
+        (3, size, size),
+        BATCH_SIZE,
+        color_jitter=0,
+        num_workers=1,
+        device=device,
+        **options,
     )
 
 
@@ -40,7 +46,7 @@ def _extract_features(backbone: Any, folder: Path, *, bfloat16: bool) -> tuple[A
     features = []
     labels = []
     # Bicubic, as the weights' model card says.
-    for images, batch_labels in _create_loader(folder, interpolation="bicubic"):
+    for images, batch_labels in load_folder(folder, interpolation="bicubic"):
         features.append(run_network(backbone, images, bfloat16=bfloat16))
         labels.append(batch_labels)
     return torch.cat(features).numpy(), torch.cat(labels).numpy()
@@ -49,9 +55,9 @@ def _extract_features(backbone: Any, folder: Path, *, bfloat16: bool) -> tuple[A
 def train_forever(data: Path, *, bfloat16: bool) -> None:
     """Train ResNet-50 until the process is killed, and print a line for each step."""
     class_folders = [path for path in (data / "train").iterdir() if path.is_dir()]
-    network = _create_network("resnet50", num_classes=len(class_folders))
+    network = create_network("resnet50", num_classes=len(class_folders))
     optimizer = create_optimizer_v2(network, "momentum", lr=1e-3, weight_decay=1e-4, fused=True)
-    loader = _create_loader(data / "train", is_training=True)
+    loader = load_folder(data / "train", is_training=True)
     while True:
         for images, labels in loader:
             logits = run_network(network, images, bfloat16=bfloat16)
@@ -68,7 +74,7 @@ def score_linear_probe(data: Path, *, bfloat16: bool) -> None:
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    backbone = _create_network(BACKBONE, pretrained=True, num_classes=0).eval()
+    backbone = create_network(BACKBONE, pretrained=True, num_classes=0).eval()
     classifier = make_pipeline(StandardScaler(), LogisticRegression(C=0.01, max_iter=1000))
     train_features, train_labels = _extract_features(backbone, data / "train", bfloat16=bfloat16)
     classifier.fit(train_features, train_labels)
@@ -88,7 +94,7 @@ def main() -> None:
     elif arguments.job == "probe":
         score_linear_probe(arguments.data, bfloat16=arguments.bfloat16)
     else:
-        _create_network(BACKBONE, pretrained=True)  # which downloads it into timm's cache
+        create_network(BACKBONE, pretrained=True)  # which downloads it into timm's cache
 
 
 if __name__ == "__main__":
