@@ -19,7 +19,7 @@ from pytorch_fixres_npu.dataloading.batches import Batch
 from pytorch_fixres_npu.distributed.process_group import ProcessGroup
 from pytorch_fixres_npu.engine import optimizers
 from pytorch_fixres_npu.engine.average import MovingAverage
-from pytorch_fixres_npu.modeling import fine_tuning, heads, networks
+from pytorch_fixres_npu.modeling import fine_tuning, heads, networks, small_grids
 from pytorch_fixres_npu.modeling.objective import Objective
 
 BN_DECAY = 0.9  # of batch normalisation's running statistics; torch calls 1 - 0.9 the momentum
@@ -79,6 +79,8 @@ class Trainer:
         self.objective: Any = Objective(config, self.backbone, device)
         if compiles:
             self.objective = device.compile(self.objective)
+        elif device.kind == "cpu":
+            small_grids.speed_up(self.backbone)
         if group.size > 1:
             self.objective = _wrap_in_ddp(self.objective)
 
